@@ -1,0 +1,34 @@
+"""Partitions ordinary TensorFlow functions over a mesh of devices by rewriting their graphs."""
+
+from tf_dtensor_rewrite import grappler_like
+from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.errors import LayoutError, MeshError, UnsupportedError
+from tf_dtensor_rewrite.layouts import Layout, Mesh, configure_cpu_devices
+from tf_dtensor_rewrite.report import Program
+from tf_dtensor_rewrite.rules import Rule, register_rule
+from tf_dtensor_rewrite.runtime.function import Function, function
+from tf_dtensor_rewrite.runtime.resharding import copy_to_mesh, relayout, shard
+from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
+from tf_dtensor_rewrite.runtime.variable import Variable
+
+__all__ = [
+    "Config",
+    "Function",
+    "Layout",
+    "LayoutError",
+    "Mesh",
+    "MeshError",
+    "Program",
+    "Rule",
+    "ShardedTensor",
+    "TensorSpec",
+    "UnsupportedError",
+    "Variable",
+    "configure_cpu_devices",
+    "copy_to_mesh",
+    "function",
+    "grappler_like",
+    "register_rule",
+    "relayout",
+    "shard",
+]

@@ -1,0 +1,1 @@
+"""Abstract collectives, their cost, the reshard planner, and the back ends that lower them."""

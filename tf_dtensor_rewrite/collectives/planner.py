@@ -1,0 +1,152 @@
+"""Finds the cheapest way from one layout to another: a shortest path over the collectives."""
+
+import functools
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tf_dtensor_rewrite.collectives import abstract
+from tf_dtensor_rewrite.collectives.abstract import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_SCATTER,
+    ALL_TO_ALL,
+    REDUCE_SCATTER,
+)
+from tf_dtensor_rewrite.collectives.block import Block, block_index, identity, resize
+from tf_dtensor_rewrite.collectives.exchange import Routing, exchange
+from tf_dtensor_rewrite.graph import Builder
+from tf_dtensor_rewrite.graph.ops import EXCHANGE
+from tf_dtensor_rewrite.layouts import Axes, Layout, Shape, block_size
+
+# Among plans that move as much, take the shortest, and a collective before an exchange: the
+# runtime's collectives know the network, and an exchange does not.
+_STEP_COST, _EXCHANGE_COST = 1e-3, 1e-2
+
+
+class Step(NamedTuple):
+    """One collective. Its axes leave dimension `join`, or stop being pending, and go to `split`.
+
+    Attributes:
+        layout: The layout afterwards.
+        items: How many elements the busiest device receives.
+    """
+
+    op: str
+    layout: Layout
+    items: float
+    axes: Axes = ()
+    join: int | None = None
+    split: int | None = None
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def plan(source: Layout, target: Layout, shape: Shape) -> tuple[Step, ...]:
+    """The steps that move the fewest elements. Sums pending in both layouts stay pending."""
+    if source.mesh == target.mesh:
+        target = target.with_pending(set(target.pending) & set(source.pending))
+    ties = itertools.count()
+    queue: list[tuple[float, int, Layout, tuple[Step, ...]]] = [(0, next(ties), source, ())]
+    seen = set()
+    while True:
+        cost, _, layout, steps = heapq.heappop(queue)
+        if layout == target:
+            return steps
+        if layout not in seen:
+            seen.add(layout)
+            for step in _steps(layout, target, shape):
+                toll = _EXCHANGE_COST if step.op == EXCHANGE else _STEP_COST
+                entry = (cost + step.items + toll, next(ties), step.layout, (*steps, step))
+                heapq.heappush(queue, entry)
+
+
+def cost(source: Layout, target: Layout, shape: Shape) -> float:
+    """How many elements the busiest device receives in a reshard."""
+    return 0 if source == target else sum(step.items for step in plan(source, target, shape))
+
+
+def reshard(b: Builder, block: Block, target: Layout) -> Block:
+    """Adds the collectives that bring a block into a layout, on any mesh."""
+    if block.layout == target:
+        return block
+    for step in plan(block.layout, target, block.shape):
+        b.mesh = block.layout.mesh
+        block = _take(b, block, step)
+    b.mesh, value = target.mesh, block.value
+    if axes := tuple(axis for axis in target.pending if axis not in block.layout.pending):
+        # A value becomes a term of a sum by counting on one device only.
+        is_first = b.Equal(block_index(b, axes), 0)
+        value = b.SelectV2(is_first, value, identity("Add", value.dtype))
+    return Block(value, target, block.shape)
+
+
+def _steps(layout: Layout, target: Layout, shape: Shape) -> Iterator[Step]:
+    mesh = layout.mesh
+    items = math.prod(1 if size is None else size for size in layout.local_shape(shape))
+    unsummed = tuple(axis for axis in layout.pending if axis not in target.pending)
+
+    def step(
+        op: str, axes: Axes, join: int | None = None, split: int | None = None
+    ) -> Iterator[Step]:
+        after, size = layout.with_pending(set(layout.pending) - set(axes)), float(items)
+        if join is not None:
+            kept = layout.dims[join][: -len(axes)]
+            if not _nests(shape[join], mesh.count(kept), mesh.count(axes)):
+                return
+            after = after.with_dim(join, kept)
+        if split is not None:
+            if not _nests(shape[split], mesh.count(layout.dims[split]), mesh.count(axes)):
+                return
+            after = after.with_dim(split, layout.dims[split] + axes)
+            if before := layout.local_shape(shape)[split]:
+                size *= after.local_shape(shape)[split] * mesh.count(axes) / before
+        yield Step(op, after, abstract.received(op, mesh.count(axes), size), axes, join, split)
+
+    if unsummed:
+        yield from step(ALL_REDUCE, unsummed)
+    else:
+        busiest = Routing.whole(layout.with_pending(()), target.with_pending(()), shape).received()
+        yield Step(EXCHANGE, target, int(busiest.max()))
+    if mesh != target.mesh:
+        return
+    for dim, (held, wanted) in enumerate(zip(layout.dims, target.dims)):
+        if wanted[: len(held)] != held:
+            for count in range(1, len(held) + 1):
+                yield from step(ALL_GATHER, held[-count:], join=dim)
+            continue
+        for end in range(len(held) + 1, len(wanted) + 1):
+            axes = wanted[len(held) : end]
+            if set(axes) <= set(unsummed):
+                yield from step(REDUCE_SCATTER, axes, split=dim)
+            elif set(axes).isdisjoint(layout.axes + layout.pending):
+                yield from step(ALL_SCATTER, axes, split=dim)
+            for other, others in enumerate(layout.dims):
+                if others[-len(axes) :] == axes:
+                    yield from step(ALL_TO_ALL, axes, join=other, split=dim)
+
+
+def _nests(size: int, outer: int, inner: int) -> bool:
+    """Whether each of `outer` blocks is made of `inner` finer ones. Uneven blocks may not be."""
+    return outer == 1 or block_size(size, outer) == block_size(size, outer * inner) * inner
+
+
+def _take(b: Builder, block: Block, step: Step) -> Block:
+    value, layout, shape = block
+    if step.op == EXCHANGE:
+        return exchange(
+            b, [block], Routing.whole(layout, step.layout, shape).pieces, step.layout, shape
+        )
+    local = step.layout.local_shape(shape)
+    if step.split is not None:
+        value = resize(b, value, step.split, local[step.split] * layout.mesh.count(step.axes))
+    if step.op == ALL_REDUCE:
+        value = abstract.all_reduce(b, value, step.axes)
+    elif step.op == REDUCE_SCATTER and step.split is not None:
+        value = abstract.reduce_scatter(b, value, step.axes, step.split)
+    else:
+        value = abstract.move_axes(b, value, layout, step.axes, step.join, step.split)
+    if step.join is not None:
+        value = resize(b, value, step.join, local[step.join])
+    return Block(value, step.layout, shape)

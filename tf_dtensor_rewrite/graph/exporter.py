@@ -1,0 +1,240 @@
+"""Writes a Graph as a GraphDef or as a function, with its regions in the library."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_dtensor_rewrite.graph import attrs as attr_values
+from tf_dtensor_rewrite.graph import ops
+from tf_dtensor_rewrite.graph.importer import region_attrs
+from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
+from tf_dtensor_rewrite.graph.ir import CALLS, LOOPS, Graph, Node, Value
+from tf_dtensor_rewrite.graph.tf_private import FunctionDef, GraphDef, NodeDef
+
+_PRODUCER = tf.version.GRAPH_DEF_VERSION
+
+
+def export_graph(
+    graph: Graph, outputs: Sequence[str] | None = None, *, annotate: bool = True, prefix: str = ""
+) -> GraphDef:
+    """Writes a GraphDef, in which parameters are placeholders.
+
+    Args:
+        outputs: Names by which to fetch the results and then the targets, as `import_graph` takes
+            them. By default they are `output_0`, `output_1`, ... and wait for the targets.
+        annotate: Whether to record shapes, layouts and meshes, for a later import.
+        prefix: Starts the name of every function in the library.
+    """
+    writer = _Writer(graph, prefix, annotate)
+    graph_def = GraphDef(versions={"producer": _PRODUCER})
+    nodes = [_placeholder(value) for value in graph.params] + graph.nodes
+    aliases = {param: node.output for param, node in zip(graph.params, nodes)}
+    fetches = _fetches(graph, outputs)
+    names = _names(nodes, taken=[node.name for node in fetches]) | {n: n.name for n in fetches}
+
+    def reference(value: Value) -> str:
+        value = aliases.get(value, value)
+        return names[value.node] + (f":{value.index}" if value.index else "")
+
+    for node in nodes + fetches:
+        writer.write(graph_def.node.add(), node, names, reference)
+    graph_def.library.function.extend(writer.functions.values())
+    return graph_def
+
+
+def export_functions(graph: Graph, prefix: str) -> list[FunctionDef]:
+    """Writes the graph as a function, which comes last, after those that it calls."""
+    writer = _Writer(graph, prefix, annotate=False)
+    writer.function(graph)
+    return list(writer.functions.values())
+
+
+class _Writer:
+    def __init__(self, graph: Graph, prefix: str, annotate: bool) -> None:
+        self.opaque, self.prefix, self.annotate = graph.library, prefix, annotate
+        self.functions: dict[str, FunctionDef] = {}
+        self.written: dict[Graph, str] = {}
+
+    def function(self, graph: Graph) -> str:
+        """Adds a graph to the library, once, and returns its name there."""
+        if graph in self.written:
+            return self.written[graph]
+        proto = FunctionDef(attr={k: attr_values.encode(v) for k, v in graph.attrs.items()})
+        params = {value: f"arg_{index}" for index, value in enumerate(graph.params)}
+        names = _names(graph.nodes, taken=list(params.values()))
+
+        def reference(value: Value) -> str:
+            return params.get(value) or f"{names[value.node]}:{_port(value)}"
+
+        for index, (value, name) in enumerate(params.items()):
+            proto.signature.input_arg.add(name=name, type=value.dtype.as_datatype_enum)
+            for key, attr in _type_attrs([value]).items() if self.annotate else ():
+                proto.arg_attr[index].attr[key].CopyFrom(attr_values.encode(attr))
+        for node in graph.nodes:
+            self.write(proto.node_def.add(), node, names, reference)
+        for index, value in enumerate(graph.results):
+            proto.signature.output_arg.add(name=f"out_{index}", type=value.dtype.as_datatype_enum)
+            proto.ret[f"out_{index}"] = reference(value)
+        for index, node in enumerate(graph.targets):
+            proto.signature.control_output.append(f"effect_{index}")
+            proto.control_ret[f"effect_{index}"] = names[node]
+        proto.signature.is_stateful = any(ops.effect(node) for node in graph.nodes)
+        name = stem = self.prefix + (graph.name or "region")
+        count = len(self.functions)
+        while name in self.functions or name in self.opaque:
+            name, count = f"{stem}_{count}", count + 1
+        self.functions[name], self.written[graph], proto.signature.name = proto, name, name
+        return name
+
+    def write(
+        self, proto: NodeDef, node: Node, names: dict[Any, str], reference: Callable[[Value], str]
+    ) -> None:
+        attrs = node.attrs | _region_types(node) if node.regions else node.attrs
+        attrs = attrs | _annotations(node) if self.annotate else attrs
+        template, callees = _template(node.op, tuple(attrs.items()))
+        proto.MergeFromString(template)
+        proto.name, proto.device = names[node], node.device
+        proto.input.extend(map(reference, node.inputs))
+        if node.controls:
+            proto.input.extend(f"^{names[control]}" for control in node.controls)
+        if node.op == "Const" and (const := node.output.const) is not None:
+            proto.attr["value"].tensor.MergeFromString(_tensor(const, node.output.dtype))
+        for callee in callees:
+            self._keep(callee)
+        if region_attrs(node.op) == ("branches",):
+            for region in node.regions:
+                proto.attr["branches"].list.func.add(name=self.function(region))
+        else:
+            for name, region in zip(region_attrs(node.op), node.regions):
+                proto.attr[name].func.name = self.function(region)
+
+    def _keep(self, name: str) -> None:
+        """Carries over a function that no pass has looked into, with those that it calls."""
+        if name in self.opaque and name not in self.functions:
+            for proto in self.opaque[name].node_def:
+                for callee in (proto.op, *_callees(proto)):
+                    self._keep(callee)
+            self.functions[name] = self.opaque[name]
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _template(op: str, items: tuple[tuple[str, Any], ...]) -> tuple[bytes, list[str]]:
+    proto = NodeDef(op=op, attr=attr_values.encode_all(op, dict(items)))
+    return proto.SerializeToString(deterministic=True), list(_callees(proto))
+
+
+def _callees(proto: NodeDef) -> Iterator[str]:
+    for attr in proto.attr.values():
+        yield from (callee.name for callee in (attr.func, *attr.list.func) if callee.name)
+
+
+def _tensor(array: np.ndarray, dtype: tf.DType) -> bytes:
+    if array.size > FOLD_LIMIT or array.dtype == object:
+        return bytes(tf.make_tensor_proto(array, dtype).SerializeToString())
+    return _small_tensor(array.tobytes(), array.shape, dtype)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _small_tensor(data: bytes, shape: tuple[int, ...], dtype: tf.DType) -> bytes:
+    array = np.frombuffer(data, dtype.as_numpy_dtype).reshape(shape)
+    return bytes(tf.make_tensor_proto(array, dtype).SerializeToString())
+
+
+def _port(value: Value) -> str:
+    """How a function names an output: by its argument, and its place within that."""
+    assert value.node is not None, f"{value} is neither a parameter nor a node's output"
+    index = value.index
+    *firsts, last = ops.op_def(value.node.op).output_arg
+    for arg in firsts:
+        if index < (count := len(ops.arg_dtypes(arg, value.node.attrs))):
+            return f"{arg.name}:{index}"
+        index -= count
+    return f"{last.name}:{index}"
+
+
+def _names(nodes: Sequence[Node], taken: Sequence[str]) -> dict[Any, str]:
+    """Unique names. A node keeps its own if it can."""
+    used = set(taken)
+    names = {}
+    for node in nodes:
+        if node.name and node.name not in used:
+            used.add(node.name)
+            names[node] = node.name
+    for index, node in enumerate(nodes):
+        if node not in names:
+            name = f"{node.name or node.op}_{index}"
+            while name in used:
+                name += "_"
+            used.add(name)
+            names[node] = name
+    return names
+
+
+def _placeholder(value: Value) -> Node:
+    shape = tf.TensorShape(() if value.is_resource else None if value.is_handle else value.shape)
+    output = Value(value.dtype, value.shape, value.content, layout=value.layout)
+    name = re.sub(r"^[^A-Za-z0-9.]+|[^A-Za-z0-9_./-]", "", value.name)
+    return Node("Placeholder", [], {"dtype": value.dtype, "shape": shape}, [output], name)
+
+
+def _fetches(graph: Graph, outputs: Sequence[str] | None) -> list[Node]:
+    """Nodes that give the asked names to results that do not already have them."""
+    names = [f"output_{i}" for i in range(len(graph.results))] if outputs is None else outputs
+    tensors = [name for name in names if name[0] != "^"][: len(graph.results)]
+    ports: dict[str, dict[int, Value]] = {}
+    for name, value in zip(tensors, graph.results):
+        node_name, _, port = name.partition(":")
+        ports.setdefault(node_name, {})[int(port or 0)] = value
+    present = {node.name: node for node in graph.nodes}
+    waits = tuple(node for node in graph.targets if outputs is None or node.name not in names)
+    fetches = []
+    for name, values in ports.items():
+        named = [
+            (value.node.name if value.node else value.name, value.index)
+            for value in values.values()
+        ]
+        if named == [(name, port) for port in values] and not waits:
+            continue
+        inputs = [values.get(port, next(iter(values.values()))) for port in range(max(values) + 1)]
+        dtypes = tuple(value.dtype for value in inputs)
+        op, attrs = ("IdentityN", {"T": dtypes}) if dtypes[1:] else ("Identity", {"T": dtypes[0]})
+        copies = [Value(v.dtype, v.shape, v.content, layout=v.layout) for v in inputs]
+        device = inputs[0].node.device if inputs[0].node else ""
+        fetches.append(Node(op, inputs, attrs, copies, name, device, controls=waits))
+    for name in (name.lstrip("^") for name in names if name not in tensors):
+        if name not in present:
+            fetches.append(Node("NoOp", [], {}, [], name, controls=tuple(graph.targets)))
+    return fetches
+
+
+def _region_types(node: Node) -> dict[str, Any]:
+    """The attributes of a call, a branch or a loop that only repeat its values' types."""
+    inputs, outputs = (tuple(v.dtype for v in vs) for vs in (node.region_inputs, node.outputs))
+    attrs: dict[str, Any] = {"T": inputs} if node.op in LOOPS else {"Tin": inputs, "Tout": outputs}
+    return attrs if node.op in CALLS else attrs | {"output_shapes": _shapes(node.outputs)}
+
+
+def _shapes(values: Sequence[Value]) -> tuple[tf.TensorShape, ...]:
+    return tuple(tf.TensorShape(None if value.is_handle else value.shape) for value in values)
+
+
+def _annotations(node: Node) -> dict[str, Any]:
+    extra = {"_mesh": node.mesh, "_once": node.once}
+    return _type_attrs(node.outputs) | {name: value for name, value in extra.items() if value}
+
+
+def _type_attrs(values: Sequence[Value]) -> dict[str, Any]:
+    attrs: dict[str, Any] = {}
+    shapes = _shapes(values)
+    if any(shape.rank is not None for shape in shapes):
+        attrs["_output_shapes"] = shapes
+    if len(values) == 1 and values[0].is_resource and values[0].content:
+        attrs["_handle_dtypes"] = (values[0].content,)
+        attrs["_handle_shapes"] = (tf.TensorShape(values[0].shape),)
+    if any(value.layout for value in values):
+        attrs["_layout"] = tuple(value.layout or "" for value in values)
+    return attrs

@@ -1,0 +1,92 @@
+"""What is known about an op from its type: its signature, and what effects it has."""
+
+import enum
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf import text_format
+
+from tf_dtensor_rewrite.errors import UnsupportedError
+from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite.graph.ir import Node
+
+EXCHANGE, BLOCK_INDEX = "MeshExchange", "MeshBlockIndex"
+
+# The two ops of a per-device program that TensorFlow has no name for. Back ends lower them.
+_OWN_OPS = {
+    EXCHANGE: """
+        input_arg { name: "inputs" type_attr: "T" number_attr: "N" }
+        output_arg { name: "output" type_attr: "T" }
+        attr { name: "T" type: "type" } attr { name: "N" type: "int" }""",
+    BLOCK_INDEX: 'output_arg { name: "index" type: DT_INT32 }',
+}
+
+READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
+"""Ops that look at a variable without changing it."""
+
+MEETINGS = ("Collective", "Send", "Recv")
+"""Prefixes of the ops that wait for a partner on another device."""
+
+_DRAWS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
+
+
+class Effect(enum.IntEnum):
+    """What running an op does besides making its outputs, from least to most."""
+
+    NONE = 0
+    DRAW = 1  # Gives other numbers each time, but can be dropped if nothing uses them.
+    READ = 2  # Reads the resources among its operands.
+    MEET = 3  # Communicates. It must run, but in no particular order.
+    WRITE = 4  # May change the resources among its operands.
+    WORLD = 5  # Prints, checks, calls Python: may do anything.
+
+
+@functools.cache
+def op_def(op: str) -> tf_private.OpDef:
+    if op in _OWN_OPS:
+        return text_format.Parse(_OWN_OPS[op], tf_private.OpDef(name=op))
+    if (found := tf_private.registered_op(op)) is None:
+        raise UnsupportedError(
+            f"Unknown op type {op!r}. If it is a custom op, load its library first; otherwise the "
+            "graph may come from a newer TensorFlow."
+        )
+    return found
+
+
+def arg_dtypes(arg: Any, attrs: Mapping[str, Any]) -> list[tf.DType]:
+    """The dtypes of the tensors in one argument of an op's signature."""
+    if arg.type_list_attr:
+        return list(attrs[arg.type_list_attr])
+    dtype = attrs[arg.type_attr] if arg.type_attr else tf.as_dtype(arg.type)
+    return [dtype] * (attrs[arg.number_attr] if arg.number_attr else 1)
+
+
+def output_dtypes(op: str, attrs: Mapping[str, Any]) -> list[tf.DType]:
+    return [dtype for arg in op_def(op).output_arg for dtype in arg_dtypes(arg, attrs)]
+
+
+def effect(node: Node) -> Effect:
+    """The strongest effect of a node, or of any node in its regions."""
+    if node.regions:
+        effects = [effect(inner) for region in node.regions for inner in region.nodes]
+        return max(effects, default=Effect.NONE)
+    return _effect(node.op)
+
+
+@functools.cache
+def _effect(op: str) -> Effect:
+    signature = op_def(op)
+    if op in READS:
+        return Effect.READ
+    if not signature.is_stateful:
+        return Effect.DRAW if op == "PyFuncStateless" else Effect.NONE
+    if op.startswith(_DRAWS) and not op.endswith(("Dataset", "DatasetV2", "Queue", "QueueV2")):
+        return Effect.DRAW
+    if op.startswith(MEETINGS):
+        return Effect.MEET
+    if op.startswith(("Assign", "Resource", "Rng", "Stateful", "DisableCopyOnRead")):
+        takes_resource = any(arg.type == tf.resource for arg in signature.input_arg)
+        return Effect.WRITE if takes_resource else Effect.WORLD
+    return Effect.WORLD

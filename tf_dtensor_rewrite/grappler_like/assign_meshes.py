@@ -1,0 +1,102 @@
+"""Puts every op on a mesh, and refuses a value that crosses meshes without a copy.
+
+An op runs where its operands lie. What depends on no sharded value (a constant, a plain argument,
+a plain variable) is free: it goes to the mesh of its first user, and any other mesh may read it.
+"""
+
+from tf_dtensor_rewrite.errors import MeshError
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
+from tf_dtensor_rewrite.graph.ir import LOOPS
+from tf_dtensor_rewrite.layouts import Layout, Mesh
+
+LIKES = frozenset({"RelayoutLike", "CopyToMeshGrad"})
+"""Ops that give their first operand the mesh and the layout of their second."""
+
+ANNOTATIONS = LIKES | {"Relayout", "CopyToMesh"}
+
+_Meshes = dict[Value, Mesh]
+
+
+def assign_meshes(graph: Graph, default: Mesh | None = None) -> Graph:
+    """Sets each node's mesh, and gives each value the replicated layout on its mesh."""
+    bound = {value: value.layout.mesh for value in graph.params if value.layout}
+    _bind(graph, bound)
+    if (default := default or next(iter(bound.values()), None)) is None:
+        raise MeshError(
+            "The function has no mesh: none of its arguments or variables is sharded. Pass a "
+            "sharded value, or name one with dr.function(..., mesh=mesh)."
+        )
+    b = Builder(graph.nodes)  # Every result needs an op, or a layout, to put it on a mesh.
+    graph.results = [v if v.node or v.layout else b.Identity(v) for v in graph.results]
+    _settle(graph, bound, default)
+    return graph
+
+
+def pinned_layout(node: Node) -> Layout | None:
+    """The layout that an annotation asks for, if it names one."""
+    if "layout" in node.attrs:
+        return node.attrs["layout"]
+    return Layout.replicated(node.attrs["mesh"], node.output.rank) if "mesh" in node.attrs else None
+
+
+def _bind(graph: Graph, bound: _Meshes) -> None:
+    """Follows the meshes of sharded values forwards."""
+    for node in graph.nodes:
+        if node.regions:
+            _bind_regions(node, bound)
+            continue
+        meshes = [bound.get(value) for value in node.inputs]
+        if node.op in LIKES:
+            meshes = [meshes[1] or meshes[0]]
+        elif node.op in ANNOTATIONS and (layout := pinned_layout(node)):
+            meshes = [*meshes, layout.mesh] if node.attrs.get("_same_mesh") else [layout.mesh]
+        node.mesh = _common(node, meshes) or node.mesh
+        if node.mesh:
+            bound.update(dict.fromkeys(node.outputs, node.mesh))
+
+
+def _bind_regions(node: Node, bound: _Meshes) -> None:
+    is_loop = node.op in LOOPS
+    carried = [bound.get(value) for value in node.region_inputs]
+    while True:
+        for region in node.regions:
+            bound.update((param, mesh) for param, mesh in zip(region.params, carried) if mesh)
+            _bind(region, bound)
+        ends = [[bound.get(value) for value in region.results] for region in node.regions]
+        meshes = [
+            _common(node, list(each)) for each in zip(*([carried, ends[1]] if is_loop else ends))
+        ]
+        if not is_loop or meshes == carried:
+            break
+        carried = meshes
+    bound.update((output, mesh) for output, mesh in zip(node.outputs, meshes) if mesh)
+
+
+def _common(node: Node, meshes: list[Mesh | None]) -> Mesh | None:
+    first, *others = [*dict.fromkeys(filter(None, meshes))] or [None]  # type: ignore[list-item]
+    if others:
+        raise MeshError(
+            f"{node.origin} joins values on different meshes: {first} and {others[0]}. Move one "
+            "of them with dr.copy_to_mesh(value, layout) first."
+        )
+    return first
+
+
+def _settle(graph: Graph, meshes: _Meshes, default: Mesh) -> None:
+    """Places what is free, from the last op backwards."""
+    wanted: _Meshes = {}
+
+    def place(value: Value, mesh: Mesh) -> None:
+        if not value.is_resource:  # A variable has its own layout, or lies outside every mesh.
+            value.layout = Layout.replicated(meshes.get(value, mesh), value.rank)
+
+    for node in reversed(graph.nodes):
+        nearby = [meshes.get(v) or wanted.get(v) for v in (*node.outputs, *node.inputs)]
+        mesh = node.mesh = node.mesh or next(filter(None, nearby), default)
+        for value in node.outputs:
+            place(value, mesh)
+        for region in node.regions:
+            for value in region.params:
+                place(value, mesh)
+            _settle(region, meshes, mesh)
+        wanted.update(dict.fromkeys(node.inputs, mesh))

@@ -1,0 +1,131 @@
+"""Infers every shape from those of the parameters, folds shape arithmetic, and drops repeats.
+
+    n = Shape(x)[0]; y = Reshape(x, Pack(n, 3, 4))      ->      y = Reshape(x, [8, 3, 4])
+
+This is also what specialises a function that was traced with unknown sizes.
+"""
+
+from collections.abc import Hashable, Sequence
+
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, inference, ops, rewrite_nodes
+from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT, common_shape, merge_shapes
+from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS
+from tf_dtensor_rewrite.grappler_like.inline_calls import inline
+
+_SHAPE_ONLY = frozenset({"Reshape", "BroadcastTo", "EnsureShape", "Tile"})
+
+
+def fold_constants(graph: Graph) -> Graph:
+    seen: dict[Hashable, Sequence[Value]] = {}
+
+    def constant(b: Builder, value: Value) -> Value:
+        assert value.const is not None
+        if value.size > FOLD_LIMIT or value.const.dtype == object:
+            return b.const(value.const, value.dtype)
+        key = (value.dtype, value.shape, value.const.tobytes())
+        if key not in seen:
+            seen[key] = [b.const(value.const, value.dtype)]
+        return seen[key][0]
+
+    def visit(b: Builder, node: Node) -> Sequence[Value] | None:
+        if node.regions:
+            return _fold_loop(b, node) if node.op in LOOPS else _fold_branch(b, node)
+        if node.op == "ShapeN":
+            return [b.Shape(value, out_type=node.output.dtype) for value in node.inputs]
+        if node.op != "Const":
+            _refine(node)
+        if node.outputs and all(value.const is not None for value in node.outputs):
+            return [constant(b, value) for value in node.outputs]
+        if _changes_nothing(node):
+            return node.inputs[:1]
+        if ops.effect(node) or not node.inputs:
+            return None
+        outputs = seen.setdefault((node.op, *node.attrs.items(), *node.inputs), node.outputs)
+        return None if outputs is node.outputs else outputs
+
+    return rewrite_nodes(graph, visit, regions=False)
+
+
+def _refine(node: Node) -> None:
+    try:
+        inferred = inference.infer(node.op, node.inputs, node.attrs)
+    except ValueError:
+        # The operands do not fit. TensorFlow says so only if the op runs, so let it, unsharded.
+        for value in node.outputs:
+            value.shape = None
+        return
+    for value, found in zip(node.outputs, inferred):
+        value.shape = merge_shapes(found.shape, value.shape)
+        value.content = found.content or value.content
+        value.const, value.partial = found.const, found.partial
+
+
+def _changes_nothing(node: Node) -> bool:
+    if node.op in _SHAPE_ONLY:
+        return node.output.is_static and node.output.shape == node.inputs[0].shape
+    if node.op == "Transpose":
+        return node.inputs[1].tolist() == list(range(node.inputs[0].rank))
+    if node.op in ("Sum", "Mean"):
+        return node.inputs[1].shape == (0,)
+    return node.op == "Cast" and node.output.dtype == node.inputs[0].dtype
+
+
+def _fold_region(region: Graph, operands: Sequence[Value], fixed: Sequence[bool]) -> Graph:
+    """Folds a region. A parameter that is `fixed` has its operand's value on every run."""
+    b = Builder()
+    first: dict[Value, Value] = {}
+    same = []
+    for param, operand, is_fixed in zip(region.params, operands, fixed):
+        param.shape = merge_shapes(operand.shape, param.shape)
+        param.content = operand.content or param.content
+        if is_fixed and operand.const is not None and operand.size <= FOLD_LIMIT:
+            same.append(b.const(operand.const, operand.dtype))
+        else:
+            same.append(first.setdefault(operand, param) if is_fixed else param)
+    region.results, region.nodes = inline(b, region, same), b.nodes
+    return fold_constants(region)
+
+
+def _fold_branch(b: Builder, node: Node) -> list[Value] | None:
+    assert node.op in BRANCHES
+    operands, choice = node.region_inputs, node.inputs[0].tolist()
+    for region in node.regions:
+        _fold_region(region, operands, [True] * len(operands))
+    if isinstance(choice, int):
+        index = int(not choice) if node.op.endswith("If") else choice
+        return inline(b, node.regions[index if 0 <= index < len(node.regions) else -1], operands)
+    outputs = list(node.outputs)
+    for index, output in enumerate(node.outputs):
+        results = [region.results[index] for region in node.regions]
+        shape = results[0].shape
+        for result in results:
+            shape = common_shape(shape, result.shape)
+        output.shape, output.content = merge_shapes(shape, output.shape), results[0].content
+        if all(result.node is None for result in results):
+            passed = {operands[r.params.index(v)] for r, v in zip(node.regions, results)}
+            outputs[index] = passed.pop() if len(passed) == 1 else output
+    b.nodes.append(node)
+    return outputs
+
+
+def _fold_loop(b: Builder, node: Node) -> list[Value]:
+    cond, body = node.regions
+    fixed = [param is result for param, result in zip(body.params, body.results)]
+    carries = [value if is_fixed else value.like() for value, is_fixed in zip(node.inputs, fixed)]
+    while True:  # Suppose that each carry keeps its shape, and give up the sizes that it does not.
+        folded = _fold_region(body.copy(), carries, fixed)
+        changed = False
+        for carry, param, result, is_fixed in zip(carries, body.params, folded.results, fixed):
+            shape = common_shape(carry.shape, merge_shapes(result.shape, param.shape))
+            if not is_fixed and shape != carry.shape:
+                carry.shape, changed = shape, True
+        if not changed:
+            break
+    folded.results = [
+        p if is_fixed else r for p, r, is_fixed in zip(folded.params, folded.results, fixed)
+    ]
+    node.regions = (_fold_region(cond, carries, fixed), folded)
+    for output, param in zip(node.outputs, folded.params):
+        output.shape, output.content = param.shape, param.content
+    b.nodes.append(node)
+    return [i if is_fixed else o for i, o, is_fixed in zip(node.inputs, node.outputs, fixed)]

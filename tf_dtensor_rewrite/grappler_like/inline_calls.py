@@ -1,0 +1,58 @@
+"""Flattens a graph into one list of ops in program order, with regions only for control flow.
+
+    y = PartitionedCall[f](x); z = Identity(y)      ->      z = Tanh(x)
+
+Control edges go too: from here on the order of the list is the order of effects, until
+`order_effects` turns it back into edges.
+"""
+
+from collections.abc import Sequence
+
+from tf_dtensor_rewrite.errors import UnsupportedError
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
+from tf_dtensor_rewrite.graph.inference import merge_shapes
+from tf_dtensor_rewrite.graph.ir import CALLS
+
+_COPIES = frozenset(
+    {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "NoOp"}
+)
+_TF1 = frozenset({"Switch", "Merge", "Enter", "RefSwitch", "RefEnter", "Variable", "VariableV2"})
+
+# Other private attributes describe the graph as it was: colocation, gradients, compilation.
+_KEPT = frozenset({"_same_mesh", "_kernel"})
+
+
+def inline_calls(graph: Graph) -> Graph:
+    graph.targets = []
+    for node in graph.walk():
+        node.controls = ()
+        for region in node.regions:
+            region.targets, region.attrs = [], {}
+    return rewrite_nodes(graph, _visit)
+
+
+def inline(b: Builder, region: Graph, operands: Sequence[Value]) -> list[Value]:
+    """Moves a region's nodes out to the builder, and returns its results."""
+    outer = dict(zip(region.params, operands, strict=True))
+    for node in region.nodes:
+        node.inputs = [outer.get(value, value) for value in node.inputs]
+    b.nodes += region.nodes
+    return [outer.get(value, value) for value in region.results]
+
+
+def _visit(b: Builder, node: Node) -> list[Value] | None:
+    if node.op in _TF1:
+        raise UnsupportedError(
+            f"{node.origin} is TensorFlow 1 control flow or state, which cannot be partitioned. "
+            "Write it with tf.cond, tf.while_loop and tf.Variable in a tf.function."
+        )
+    if node.op in CALLS:
+        values = inline(b, node.regions[0], node.inputs)
+    elif node.op in _COPIES:
+        values = node.inputs
+    else:
+        node.attrs = {k: v for k, v in node.attrs.items() if k[0] != "_" or k in _KEPT}
+        return None
+    for value, output in zip(values, node.outputs):
+        value.shape = merge_shapes(value.shape, output.shape)
+    return values

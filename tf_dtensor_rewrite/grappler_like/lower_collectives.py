@@ -1,0 +1,205 @@
+"""Unrolls the per-device program over this process's devices, and lowers its collectives.
+
+    p = MatMul(x, w); y = AllReduce(p)
+    ->  p0 = MatMul(x0, w0) on CPU:0; p1 = MatMul(x1, w1) on CPU:1; y = AddN(p0, p1) on CPU:0
+
+Each parameter and result becomes several, in the order of `ports`. A loop or a branch stays one
+node that spans the devices: with one a device, transfers inside it would hang.
+"""
+
+import functools
+from collections.abc import Hashable, Sequence
+
+from tf_dtensor_rewrite.collectives import abstract
+from tf_dtensor_rewrite.collectives.block import cut
+from tf_dtensor_rewrite.collectives.exchange import Piece, Routing, assemble, everything
+from tf_dtensor_rewrite.collectives.local import Group, LocalBackend, PerDevice
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
+from tf_dtensor_rewrite.graph.ir import BRANCHES
+from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX, EXCHANGE, READS
+from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh
+
+HOST = ""
+"""Stands for the device of a value that lies outside every mesh."""
+
+
+def lower_collectives(program: Graph, backend: LocalBackend) -> Graph:
+    unroller = _Unroller(backend)
+    graph = Graph(nodes=unroller.b.nodes, name=program.name, library=program.library)
+    graph.params = unroller.spread(program.params)
+    for node in program.nodes:
+        unroller.visit(node)
+    graph.results = unroller.collect(program.results, program.results)
+    _place_constants(graph)
+    return graph
+
+
+def holders(value: Value, backend: LocalBackend) -> dict[str, str]:
+    """For each local device, the one whose copy of a parameter or a result it uses."""
+    return _holders(value.layout, backend.shares_replicas and not value.is_resource)
+
+
+def ports(value: Value, backend: LocalBackend) -> list[str]:
+    """The devices that each have their own copy of a parameter or a result."""
+    return list(dict.fromkeys(holders(value, backend).values()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _holders(layout: Layout | None, shared: bool) -> dict[str, str]:
+    if layout is None:
+        return {HOST: HOST}
+    devices = _local_devices(layout.mesh)
+    return {d: devices[first] if shared else d for d, first in zip(devices, layout.first_holders())}
+
+
+@functools.lru_cache(maxsize=64)
+def _local_devices(mesh: Mesh) -> list[str]:
+    return [mesh.devices[index] for index in mesh.local]
+
+
+@functools.lru_cache(maxsize=1024)
+def _places(mesh: Mesh, axes: Axes) -> dict[str, int]:
+    return dict(zip(mesh.devices, mesh.index(axes).tolist()))
+
+
+class _Unroller:
+    def __init__(self, backend: LocalBackend) -> None:
+        self.backend, self.b = backend, Builder()
+        self.copies: dict[Value, PerDevice] = {}
+
+    def on(self, value: Value, device: str) -> Value:
+        copies = self.copies[value]
+        return copies.get(device) or copies[HOST]
+
+    def spread(self, values: Sequence[Value]) -> list[Value]:
+        """New values for each port of these."""
+        flat: list[Value] = []
+        for value in values:
+            own = {device: value.like() for device in ports(value, self.backend)}
+            self.copies[value] = {d: own[h] for d, h in holders(value, self.backend).items()}
+            flat += own.values()
+        return flat
+
+    def collect(self, values: Sequence[Value], like: Sequence[Value]) -> list[Value]:
+        """The copies of the values that fill the ports of others."""
+        return [self.on(v, d) for v, port in zip(values, like) for d in ports(port, self.backend)]
+
+    def visit(self, node: Node) -> None:
+        assert node.mesh is not None
+        self.b.at(node)
+        if node.regions:
+            self.control_flow(node)
+        elif node.op == EXCHANGE:
+            self.copies[node.output] = self.exchange(node, Routing.of(node))
+        elif node.op == BLOCK_INDEX:
+            places = _places(node.mesh, node.attrs["_axes"])
+            index = functools.cache(self.b.const)
+            self.copies[node.output] = {d: index(places[d]) for d in _local_devices(node.mesh)}
+        elif node.op in abstract.KINDS:
+            self.copies[node.output] = self.collective(node, node.mesh)
+        else:
+            self.compute(node, node.mesh)
+
+    def compute(self, node: Node, mesh: Mesh) -> None:
+        devices, shares = _local_devices(mesh), self.backend.shares_replicas
+        layout = node.output.layout if node.outputs else None
+        axes = layout.axes + layout.pending if layout else ()
+        blocks = _places(mesh, node.attrs["_axes"] if node.op == abstract.ALL_SCATTER else axes)
+        # All replicas of a variable are written, but one is enough to read.
+        readers = _holders(node.inputs[0].layout, shares) if node.op in READS else {}
+        made: dict[Hashable, list[Value]] = {}
+        results = []
+        for device in devices[:1] if node.once else devices:
+            inputs = [self.on(value, device) for value in node.inputs]
+            if device in readers:
+                inputs[0] = self.on(node.inputs[0], readers[device])
+            key = (blocks[device], *inputs) if shares or node.op == "Const" else device
+            if key not in made:
+                made[key] = self.emit(node, inputs, device, blocks[device])
+            results.append(made[key])
+        for value, copies in zip(node.outputs, zip(*results)):
+            self.copies[value] = {HOST: copies[0]} if node.once else dict(zip(devices, copies))
+
+    def emit(self, node: Node, inputs: list[Value], device: str, block: int) -> list[Value]:
+        b = self.b.on(device)
+        if node.op == abstract.ALL_SCATTER:
+            size = node.output.sizes[dim := node.attrs["_split"]]
+            return [cut(b, inputs[0], {dim: range(block * size, (block + 1) * size)})]
+        if node.once and any(value.is_resource for value in node.inputs):
+            b.on(HOST)  # It runs wherever the resource is.
+        elif inputs and all(value.const is not None for value in inputs) and not node.once:
+            return b.emit(node.op, inputs, node.attrs)
+        outputs = [Value(v.dtype, v.shape, v.content, v.const) for v in node.outputs]
+        return b.add(node.op, inputs, node.attrs, outputs).outputs
+
+    def collective(self, node: Node, mesh: Mesh) -> PerDevice:
+        lower = getattr(self.backend, abstract.KINDS[node.op])
+        args = [node.attrs[name] for name in ("_join", "_split") if name in node.attrs]
+        local = set(_local_devices(mesh))
+        made: dict[Hashable, list[Value | None]] = {}
+        results: dict[str, Value] = {}
+        for members in mesh.groups(node.attrs["_axes"]).tolist():
+            devices = tuple(mesh.devices[member] for member in members)
+            values = {d: self.on(node.inputs[0], d) for d in devices if d in local}
+            key = tuple(values.values()) if self.backend.shares_replicas else devices
+            if values and key not in made:
+                lowered = lower(self.b, Group(devices, values), *args or [node.attrs["reduce_op"]])
+                made[key] = [lowered.get(device) for device in devices]
+            results.update((d, v) for d, v in zip(devices, made.get(key, ())) if v)
+        return results
+
+    def exchange(self, node: Node, routing: Routing) -> PerDevice:
+        mesh = routing.layout.mesh
+        made: dict[Hashable, Value] = {}
+        results = {}
+        for receiver in mesh.local:
+            device = mesh.devices[receiver]
+            needs = []
+            for sender, piece in routing.transfers(receiver):
+                holder = routing.sources[piece.operand][0].mesh.devices[sender]
+                needs.append((holder, self.on(node.inputs[piece.operand], holder), piece))
+            key = tuple(need[1:] for need in needs) if self.backend.shares_replicas else device
+            if key not in made:
+                made[key] = self.receive(node, routing, device, needs)
+            results[device] = made[key]
+        return results
+
+    def receive(
+        self, node: Node, routing: Routing, device: str, needs: Sequence[tuple[str, Value, Piece]]
+    ) -> Value:
+        b, crosses, parts = self.b, routing.crosses_meshes, []
+        for holder, block, (_, source, target) in needs:
+            value = cut(b.on(holder), block, {d: r for d, r in enumerate(source) if r is not None})
+            if holder != device:
+                value = self.backend.move(b, value, holder, device, crosses)
+            parts.append((value, target))
+        like = node.output if crosses else self.on(node.inputs[0], device)
+        return assemble(b.on(device), parts, everything(node.output.sizes), like, routing.fill)
+
+    def control_flow(self, node: Node) -> None:
+        regions = tuple(lower_collectives(region, self.backend) for region in node.regions)
+        inputs = self.collect(node.region_inputs, node.regions[0].params)
+        if node.op in BRANCHES:
+            inputs.insert(0, next(iter(self.copies[node.inputs[0]].values())))
+        else:
+            del regions[0].results[1:]
+        attrs = node.attrs | {"_lower_using_switch_merge": True}
+        op = node.op.removeprefix("Stateless")  # Collectives and transfers count as state.
+        self.b.on(HOST).add(op, inputs, attrs, self.spread(node.outputs), regions)
+
+
+def _place_constants(graph: Graph) -> None:
+    """Gives each device its own copy of the constants that it uses, so that none is sent."""
+    b = Builder()
+    clones: dict[tuple[Value, str], Value] = {}
+
+    def placed(value: Value, device: str) -> Value:
+        if value.node is None or value.const is None or value.node.device == device:
+            return value
+        if (value, device) not in clones:
+            clones[value, device] = b.at(value.node).on(device).const(value.const, value.dtype)
+        return clones[value, device]
+
+    for node in graph.nodes:
+        node.inputs = [placed(value, node.device) for value in node.inputs]
+    graph.nodes[:0] = b.nodes

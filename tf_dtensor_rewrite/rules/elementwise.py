@@ -1,0 +1,72 @@
+"""Ops that treat each element apart, with NumPy's broadcasting."""
+
+import numpy as np
+
+from tf_dtensor_rewrite.graph import Node
+from tf_dtensor_rewrite.rules.notation import LETTERS
+from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
+
+UNARY = """
+    Abs Acos Acosh Angle Asin Asinh Atan Atanh Cast Ceil ComplexAbs Conj Cos Cosh Digamma Elu Erf
+    Erfc Erfinv Exp Expm1 Floor Imag Inv Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p
+    LogicalNot Ndtri OnesLike PopulationCount Real Reciprocal Relu Relu6 Rint Round Rsqrt Selu
+    Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Square Tan Tanh ZerosLike"""
+BINARY = """
+    Atan2 BitwiseAnd BitwiseOr BitwiseXor Complex DivNoNan EluGrad Equal Greater GreaterEqual
+    InvGrad LeakyReluGrad LeftShift Less LessEqual LogicalAnd LogicalOr Maximum Minimum MulNoNan
+    NotEqual ReciprocalGrad Relu6Grad ReluGrad RightShift RsqrtGrad SeluGrad SigmoidGrad
+    SoftplusGrad SoftsignGrad SqrtGrad SquaredDifference TanhGrad Xdivy Xlog1py Xlogy"""
+
+register_rule(UNARY, "...->...")
+register_rule(BINARY, "...,...->...")
+register_rule("SelectV2 ClipByValue", "...,...,...->...")
+register_rule("Identity Neg", Rule("...->...", linear=(0,)))
+register_rule("Add AddV2 Sub", Rule("...,...->...", linear=(0, 1)))
+register_rule("CheckNumerics CheckNumericsV2", Rule("...->...", padding={0: 0}))
+
+
+@rule("AddN")
+def add_n(node: Node) -> Rule:
+    count = len(node.inputs)
+    return Rule(",".join(["..."] * count) + "->...", linear=tuple(range(count)))
+
+
+@rule("Mul")
+def multiply(node: Node) -> Rule:
+    # With a factor that may be infinite, the terms could give inf - inf where their sum gives inf.
+    scales = [index for index in (1, 0) if _is_finite(node.inputs[index].const)]
+    return Rule("...,...->...", linear=(1 - scales[0],) if scales else ())
+
+
+@rule("Div RealDiv FloorDiv TruncateDiv Mod FloorMod TruncateMod Pow")
+def divide(node: Node) -> Rule:
+    if node.output.dtype.is_integer:  # A zero divisor or a negative power raises.
+        return Rule("...,...->...", padding={0: 1, 1: 1})
+    divisor = node.inputs[1].const
+    scales = node.op in ("Div", "RealDiv") and _is_finite(divisor) and bool(np.all(divisor))
+    return Rule("...,...->...", linear=(0,) if scales else ())
+
+
+@rule("Select")
+def select(node: Node) -> str:
+    """Unlike SelectV2's, its condition lines up with the first dimensions."""
+    dims = LETTERS[: node.output.rank]
+    return f"{dims[: node.inputs[0].rank]},{dims},{dims}->{dims}"
+
+
+@rule("BiasAdd BiasAddV1")
+def bias_add(node: Node) -> str:
+    return "nc...,c->nc..." if _channels_first(node) else "...c,c->...c"
+
+
+@rule("BiasAddGrad")
+def bias_add_grad(node: Node) -> Rule:
+    return Rule("nc...->c" if _channels_first(node) else "...c->c", linear=(0,))
+
+
+def _channels_first(node: Node) -> bool:
+    return node.attrs.get("data_format") == "NCHW"
+
+
+def _is_finite(const: np.ndarray | None) -> bool:
+    return const is not None and bool(np.isfinite(const).all())

@@ -1,0 +1,48 @@
+"""Ops that reduce over some dimensions."""
+
+import math
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.graph import Builder, Node, Value
+from tf_dtensor_rewrite.rules.notation import LETTERS, letters
+from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
+
+_REDUCTIONS = {"Sum": "Add", "Prod": "Mul", "Max": "Max", "Min": "Min", "Any": "Any", "All": "All"}
+_SHORT_FLOATS = (tf.bfloat16, tf.float16)
+
+
+def reduced_dims(node: Node) -> list[int] | None:
+    """The dimensions that operand 1 names, if it is a constant."""
+    axes, rank = node.inputs[1].const, node.inputs[0].rank
+    return None if axes is None else sorted({a % rank for a in axes.ravel().tolist() if rank})
+
+
+@rule("Sum Prod Max Min Any All Mean")
+def reduce(node: Node) -> Rule | None:
+    if (dims := reduced_dims(node)) is None:
+        return None
+    rank = node.inputs[0].rank
+    mapping = f"{letters(rank)}->{letters(rank, dims, '_' if node.attrs['keep_dims'] else '')}"
+    if node.op == "Mean" or (node.op == "Sum" and node.output.dtype in _SHORT_FLOATS):
+        return Rule(mapping, awkward="".join(LETTERS[dim] for dim in dims), decompose=_wide_sum)
+    return Rule(mapping, reduction=_REDUCTIONS[node.op], linear=(0,) if node.op == "Sum" else ())
+
+
+def _wide_sum(b: Builder, node: Node, x: Value, axes: Value) -> Value:
+    """A sum or a mean whose partial sums are as wide as those of TensorFlow's kernel."""
+    wide = tf.float32 if x.dtype in _SHORT_FLOATS else x.dtype
+    if x.dtype.is_integer:
+        wide = tf.uint64 if x.dtype.is_unsigned else tf.int64
+    total = b.Sum(b.cast(x, wide), axes, keep_dims=node.attrs["keep_dims"])
+    if node.op == "Mean":
+        sizes = [x.sizes[dim] for dim in reduced_dims(node) or ()]
+        if None in sizes:
+            count = b.cast(b.Prod(b.GatherV2(b.Shape(x), reduced_dims(node), 0), 0), wide)
+        else:  # TensorFlow's mean of no integers is 0.
+            count = b.const(max(math.prod(sizes), int(wide.is_integer)), wide)
+        total = b.Div(total, count)
+    return b.cast(total, x.dtype)
+
+
+register_rule("L2Loss", "...->")

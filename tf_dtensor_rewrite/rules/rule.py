@@ -1,0 +1,99 @@
+"""A rule says how an op's dimensions relate. The table of rules is the package's one global."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tf_dtensor_rewrite.graph import Builder, Node, Value
+from tf_dtensor_rewrite.rules.notation import Factors, bind, parse
+
+if TYPE_CHECKING:
+    from tf_dtensor_rewrite.rules.site import Site
+
+Outputs = Value | Sequence[Value]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """How an op may be divided among devices. Most rules need only the mapping.
+
+    Attributes:
+        mapping: The factors of each operand and result, in the notation of `notation.py`.
+        whole: Factors that must not be sharded.
+        reduction: How the devices' results combine when a factor that they lack is sharded: "Add",
+            "Mul", "Max", "Min", "Any" or "All". None if `lower` combines them itself.
+        linear: Operands in which the op is linear together, so that a pending sum can pass.
+        padding: For operands whose padding could raise an error, a harmless value to put there.
+        shape_operand: An operand that holds the result's shape, and gets the block's instead.
+        lower: Builds the per-device ops, where running the op itself on the blocks will not do.
+        awkward: Factors that the op cannot have sharded, but its decomposition can.
+        decompose: Builds the op from others, on whole tensors: `decompose(b, node, *operands)`.
+    """
+
+    mapping: str
+    whole: str = ""
+    reduction: str | None = "Add"
+    linear: tuple[int, ...] = ()
+    padding: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    shape_operand: int | None = None
+    lower: Callable[[Site], Outputs] | None = None
+    awkward: str = ""
+    decompose: Callable[..., Outputs] | None = None
+
+    def __post_init__(self) -> None:
+        parse(self.mapping)
+
+
+RuleMaker = Callable[[Node], Rule | str | None]
+"""Makes the rule for one node from its attributes, shapes and constants; None if there is none."""
+
+RULES: dict[str, Rule | RuleMaker] = {}
+
+_Maker = TypeVar("_Maker", bound=RuleMaker)
+
+
+def register_rule(op_type: str, rule: str | Rule | RuleMaker) -> None:
+    """Gives an op type, or several parted by spaces, a sharding rule.
+
+    Args:
+        rule: A mapping such as "mk,kn->mn", a Rule, or a function that makes either from a node.
+    """
+    if not isinstance(rule, str | Rule) and not callable(rule):
+        raise ValueError(f"A rule is a string such as 'mk,kn->mn', a Rule or a function: {rule!r}.")
+    for name in op_type.split():
+        RULES[name] = Rule(rule) if isinstance(rule, str) else rule
+
+
+def rule(op_types: str) -> Callable[[_Maker], _Maker]:
+    """Registers the decorated function. It sees only nodes whose ranks are all known."""
+
+    def register(make: _Maker) -> _Maker:
+        register_rule(op_types, make)
+        return make
+
+    return register
+
+
+def rule_for(node: Node) -> tuple[Rule, Factors] | None:
+    """The node's rule, and the factors of its dimensions. None if it must run on whole tensors."""
+    found = RULES.get(node.op)
+    operands = tuple([value.shape for value in node.inputs])
+    results = tuple([value.shape for value in node.outputs])
+    if callable(found):
+        made = None if None in operands or None in results else found(node)
+        found = Rule(made) if isinstance(made, str) else made
+    if found is None:
+        return None
+    try:
+        factors = bind(found.mapping, found.whole, operands, results)
+    except ValueError as error:
+        raise ValueError(f"{node.origin}: {error}") from None
+    return (found, factors) if factors else None
+
+
+def build(make: Callable[..., Outputs], *args: Builder | Node | Value | Site) -> list[Value]:
+    """Calls a rule's `lower` or `decompose`, which may return one value or several."""
+    outputs = make(*args)
+    return [outputs] if isinstance(outputs, Value) else list(outputs)

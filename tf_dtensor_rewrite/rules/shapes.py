@@ -1,0 +1,194 @@
+"""Ops that change or report a tensor's shape, or make a tensor from a shape."""
+
+import functools
+import itertools
+import math
+import operator
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.collectives.block import Block
+from tf_dtensor_rewrite.collectives.exchange import Piece, everything, exchange
+from tf_dtensor_rewrite.graph import Node, Value
+from tf_dtensor_rewrite.layouts import Layout, Shape
+from tf_dtensor_rewrite.rules.notation import LETTERS, letters
+from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
+from tf_dtensor_rewrite.rules.site import Site
+
+_Group = tuple[range, range]
+"""Dimensions of an operand and of its reshaped result that hold the same elements."""
+
+
+@rule("Transpose ConjugateTranspose")
+def transpose(node: Node) -> Rule | None:
+    if (order := node.inputs[1].tolist()) is None:
+        return None
+    dims = letters(len(order))
+    return Rule(f"{dims}->{''.join(dims[dim] for dim in order)}", linear=(0,))
+
+
+@rule("ExpandDims")
+def expand_dims(node: Node) -> Rule | None:
+    if (axis := node.inputs[1].const) is None:
+        return None
+    rank = node.output.rank
+    new = [axis.item() % rank]
+    return Rule(f"{letters(rank, new)}->{letters(rank, new, '_')}", linear=(0,))
+
+
+@rule("Squeeze")
+def squeeze(node: Node) -> Rule:
+    shape = node.inputs[0].sizes
+    gone = [dim % len(shape) for dim in node.attrs["squeeze_dims"]]
+    gone = gone or [dim for dim, size in enumerate(shape) if size == 1]
+
+    def lower(site: Site) -> list[Value]:  # A block of size 1 must not be squeezed with the rest.
+        return site.apply(squeeze_dims=tuple(gone)) if gone else site.inputs
+
+    mapping = f"{letters(len(shape), gone, '_')}->{letters(len(shape), gone)}"
+    return Rule(mapping, linear=(0,), lower=lower)
+
+
+@rule("Reshape")
+def reshape(node: Node) -> Rule:
+    return _reshape_rule(node.inputs[0].sizes, node.output.sizes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _reshape_rule(before: Shape, after: Shape) -> Rule:
+    shapes, groups = (before, after), _groups(before, after)
+    terms = [["_"] * len(shape) for shape in shapes]
+    fresh = iter(LETTERS)
+    for group in groups:
+        sides = [
+            [d for d in dims if shape[d] != 1] or list(dims[:1])
+            for dims, shape in zip(group, shapes)
+        ]
+        if not all(sides) or any(s[d] in (0, None) for dims, s in zip(group, shapes) for d in dims):
+            continue
+        # A factor ends wherever a dimension of either side does.
+        ends = [
+            list(itertools.accumulate((s[d] for d in dims), operator.mul))
+            for dims, s in zip(sides, shapes)
+        ]
+        cuts = sorted({*ends[0], *ends[1]})
+        if any(outer % inner for inner, outer in itertools.pairwise(cuts)):
+            terms[0][sides[0][0]] = terms[1][sides[1][0]] = next(fresh)  # As in 6x4 to 4x6.
+            continue
+        factors = {cut: next(fresh) for cut in cuts}
+        for term, dims, stops in zip(terms, sides, ends):
+            for dim, start, stop in zip(dims, [0, *stops], stops):
+                term[dim] = f"({''.join(f for cut, f in factors.items() if start < cut <= stop)})"
+    mapping = "->".join(map("".join, terms))
+    return Rule(mapping, linear=(0,), lower=functools.partial(_reshape_blocks, groups))
+
+
+def _groups(before: Shape, after: Shape) -> list[_Group]:
+    """Cuts both shapes wherever the elements before the cut, or after it, are as many."""
+
+    def cuts(left: Shape, right: Shape) -> list[tuple[int, int]]:
+        found, i, j, sizes = [(0, 0)], 0, 0, [1, 1]
+        while i < len(left) and j < len(right) and left[i] and right[j]:
+            # A dimension of size 1 pairs with another, or else is a group by itself.
+            take = (left[i] == 1, right[j] == 1) if 1 in (left[i], right[j]) else (True, True)
+            sizes = [left[i] if take[0] else 1, right[j] if take[1] else 1]
+            i, j = i + take[0], j + take[1]
+            while sizes[0] != sizes[1]:
+                side = int(sizes[1] < sizes[0])
+                rest = right[j:] if side else left[i:]
+                if not rest or not rest[0]:
+                    return found
+                sizes[side] *= rest[0]
+                i, j = i + 1 - side, j + side
+            found.append((i, j))
+        return found
+
+    front = cuts(before, after)
+    i, j = front[-1]
+    back = [(len(before) - m, len(after) - n) for m, n in cuts(before[i:][::-1], after[j:][::-1])]
+    marks = list(dict.fromkeys(front + back[::-1]))
+    return [(range(a, c), range(b, d)) for (a, b), (c, d) in itertools.pairwise(marks)]
+
+
+def _reshape_blocks(groups: list[_Group], site: Site) -> Value:
+    """Each device holds one run of each group's elements. Uneven runs may have to change owner."""
+    b, (x, layout, shape) = site.b, site.blocks[0]
+
+    def flat(sizes: Shape, side: int) -> Shape:
+        runs = [[sizes[dim] for dim in group[side]] for group in groups]
+        return tuple(None if None in run else math.prod(run) for run in runs)
+
+    held, wanted = flat(x.sizes, 0), flat(site.local_shape(), 1)
+    runs = Layout.of(layout.mesh, [sum((layout.dims[d] for d in dims), ()) for dims, _ in groups])
+    if any(axes and h != w for axes, h, w in zip(runs.dims, held, wanted)):
+        source, target = (
+            tuple(n and n * k for n, k in zip(s, runs.counts)) for s in (held, wanted)
+        )
+        target = tuple(t if axes else s for s, t, axes in zip(source, target, runs.dims))
+        box = everything(flat(shape, 0))
+        block = Block(b.reshape(x, held), runs, source)
+        x = exchange(b, [block], [Piece(0, box, box)], runs, target).value
+    return b.Reshape(x, site.shape_vector(site.blocks[1].value))
+
+
+register_rule("Fill", Rule("*,*->...", shape_operand=0))
+register_rule("BroadcastTo", Rule("...,*->...", shape_operand=1))
+
+
+@rule("Tile")
+def tile(node: Node) -> Rule | None:
+    """Tiling a dimension of size 1 is a broadcast, and each device makes only its own part."""
+    if (times := node.inputs[1].tolist()) is None:
+        return None
+    shape = node.inputs[0].sizes
+    spread = [dim for dim, n in enumerate(times) if n != 1 and shape[dim] == 1]
+    repeated = [dim for dim, n in enumerate(times) if n != 1 and shape[dim] != 1]
+
+    def lower(site: Site) -> Value:
+        local = site.local_shape()
+        return site.b.Tile(
+            site.inputs[0], [local[d] if d in spread else n for d, n in enumerate(times)]
+        )
+
+    rank = len(shape)
+    mapping = f"{letters(rank, spread + repeated, '_')}->{letters(rank, repeated, '_')}"
+    return Rule(mapping, lower=lower)
+
+
+@rule("Pack")
+def pack(node: Node) -> Rule:
+    rank, count = node.output.rank, len(node.inputs)
+    new = [node.attrs["axis"] % rank]
+    operands = ",".join([letters(rank, new)] * count)
+    return Rule(f"{operands}->{letters(rank, new, '_')}", linear=tuple(range(count)))
+
+
+@rule("Unpack")
+def unpack(node: Node) -> str:
+    rank = node.inputs[0].rank
+    gone = [node.attrs["axis"] % rank]
+    return f"{letters(rank, gone, '_')}->{','.join([letters(rank, gone)] * len(node.outputs))}"
+
+
+@rule("Shape VariableShape Size")
+def measure(node: Node) -> Rule:
+    """A shape with an unknown size: that one is measured, and the sharded ones are known."""
+
+    def lower(site: Site) -> Value:
+        b, (x, layout, shape) = site.b, site.blocks[0]
+        dtype = node.output.dtype
+        op = "VariableShape" if x.is_resource else "Shape"
+        sizes = b.Unpack(b.op(op, x, out_type=dtype), num=len(shape))
+        whole = b.Pack(
+            [n if axes else size for n, axes, size in zip(shape, layout.dims, sizes)], T=dtype
+        )
+        return b.Prod(whole, 0) if node.op == "Size" else whole
+
+    return Rule("...->*", reduction=None, lower=lower)
+
+
+def _ensure_block_shape(site: Site) -> list[Value]:
+    return site.apply(shape=tf.TensorShape(site.local_shape()))
+
+
+register_rule("EnsureShape", Rule("...->...", lower=_ensure_block_shape))

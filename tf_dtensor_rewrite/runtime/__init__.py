@@ -1,0 +1,1 @@
+"""What users hold and call: sharded values, variables and partitioned functions."""

@@ -1,0 +1,154 @@
+"""Takes a call's arguments apart into tensors and a key, and puts nests together again, quickly."""
+
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_dtensor_rewrite.graph.tf_private import EagerTensor
+from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
+
+_PRIMITIVES = frozenset({int, bool, str, bytes, type(None)})
+_TENSORS = (ShardedTensor, TensorSpec, tf.Tensor, tf.TensorSpec, np.ndarray, np.generic)
+
+
+class Arguments:
+    """The arguments of one call.
+
+    Attributes:
+        tensors: The sharded and plain tensors, or their specs, in order.
+        key: Equal for calls that can share a program.
+        objects: Variables and other objects that the key names by identity.
+    """
+
+    __slots__ = ("key", "nest", "objects", "tensors")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.nest = (args, kwargs)
+        self.tensors: list[Any] = []
+        self.objects: list[Any] = []
+        parts: list[Hashable] = []
+        self._read(args, parts)
+        if kwargs:
+            self._read([kwargs], parts)
+        self.key = (len(args), *parts)
+
+    def _read(self, items: Any, parts: list[Hashable]) -> None:
+        for item in items:
+            kind = type(item)
+            if kind is ShardedTensor:
+                parts.append(item.spec.key)
+                self.tensors.append(item)
+            elif kind is list or kind is tuple:
+                parts.append((kind, len(item)))
+                self._read(item, parts)
+            elif kind is dict:
+                parts.append((kind, *item))
+                self._read(item.values(), parts)
+            elif kind in _PRIMITIVES:
+                parts.append((kind, item))
+            elif kind is EagerTensor or isinstance(item, _TENSORS):
+                item = (
+                    tf.convert_to_tensor(item)
+                    if isinstance(item, np.ndarray | np.generic)
+                    else item
+                )
+                parts.append(item.key if kind is TensorSpec else (item.dtype, item.shape))
+                self.tensors.append(item)
+            elif (children := _children(item)) is not None:
+                parts.append((kind, len(children), _names(item)))
+                self._read(children, parts)
+            else:
+                parts.append(self._identify(item))
+
+    def _identify(self, item: Any) -> Hashable:
+        if isinstance(item, float | complex):
+            return repr(item), float  # Tells 0.0 from -0.0, and finds NaN equal to itself.
+        by_value = type(item).__hash__ not in (None, object.__hash__)
+        if by_value and not isinstance(item, tf.Variable):
+            return type(item), item
+        self.objects.append(item)
+        return id(item)
+
+    def rebuild(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments with other tensors in place of these."""
+        return _substitute(self.nest, iter(tensors))
+
+
+def _is_composite(item: Any) -> bool:
+    return isinstance(item, tf.__internal__.CompositeTensor) and not isinstance(item, tf.Variable)
+
+
+def _children(item: Any) -> list[Any] | None:
+    """The leaves of a less common container, such as a named tuple or an IndexedSlices."""
+    if _is_composite(item):
+        return tf.nest.flatten(item, expand_composites=True)
+    return tf.nest.flatten(item) if tf.nest.is_nested(item) else None
+
+
+def _names(item: Any) -> Hashable:
+    if _is_composite(item):
+        return item._type_spec
+    return repr(tf.nest.map_structure(lambda _: None, item))
+
+
+def _substitute(item: Any, tensors: Iterator[Any]) -> Any:
+    kind = type(item)
+    if kind is list or kind is tuple:
+        return kind(_substitute(child, tensors) for child in item)
+    if kind is dict:
+        return {name: _substitute(child, tensors) for name, child in item.items()}
+    if isinstance(item, _TENSORS):
+        return next(tensors)
+    if (children := _children(item)) is None:
+        return item
+    leaves = [_substitute(child, tensors) for child in children]
+    return tf.nest.pack_sequence_as(item, leaves, expand_composites=_is_composite(item))
+
+
+def tensor_paths(item: Any, path: str = "") -> Iterator[str]:
+    """The keys and indices that lead to each tensor of a nest, in the order of `Arguments`."""
+    if isinstance(item, _TENSORS):
+        yield path.lstrip("/")
+    elif type(item) is dict:
+        for name, child in item.items():
+            yield from tensor_paths(child, f"{path}/{name}")
+    else:
+        for index, child in enumerate(
+            item if type(item) in (list, tuple) else _children(item) or ()
+        ):
+            yield from tensor_paths(child, f"{path}/{index}")
+
+
+def packer(structure: Any) -> Callable[[Sequence[Any]], Any]:
+    """A function that puts values in place of a nest's tensors, given in tf.nest's order."""
+    leaves = [x for x in tf.nest.flatten(structure, expand_composites=True) if x is not None]
+    return _packer(structure, iter(range(len(leaves))))
+
+
+def _packer(item: Any, places: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
+    kind = type(item)
+    if item is None:
+        return lambda values: None
+    if kind is list or kind is tuple:
+        if item and all(isinstance(child, tf.Tensor) for child in item):
+            run = [next(places) for _ in item]
+            return lambda values: kind(values[run[0] : run[-1] + 1])
+        parts = [_packer(child, places) for child in item]
+        return lambda values: kind([part(values) for part in parts])
+    if kind is dict:
+        named = {name: _packer(item[name], places) for name in sorted(item)}
+        order = list(item)
+        return lambda values: {name: named[name](values) for name in order}
+    if isinstance(item, tf.Tensor):
+        return operator.itemgetter(next(places))
+    parts = [_packer(child, places) for child in tf.nest.flatten(item, expand_composites=True)]
+
+    def pack(values: Sequence[Any]) -> Any:
+        return tf.nest.pack_sequence_as(
+            item, [part(values) for part in parts], expand_composites=True
+        )
+
+    return pack

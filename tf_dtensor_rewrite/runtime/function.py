@@ -1,0 +1,166 @@
+"""The decorator: specialises a function on its arguments' shapes and layouts, and caches that."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, overload
+
+import numpy as np
+import tensorflow as tf
+
+from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.errors import UnsupportedError
+from tf_dtensor_rewrite.graph.exporter import export_graph
+from tf_dtensor_rewrite.graph.tf_private import GraphDef
+from tf_dtensor_rewrite.grappler_like import pipeline
+from tf_dtensor_rewrite.layouts import Mesh
+from tf_dtensor_rewrite.report import Program
+from tf_dtensor_rewrite.runtime.arguments import Arguments
+from tf_dtensor_rewrite.runtime.context import is_partitioning
+from tf_dtensor_rewrite.runtime.executable import Executable
+from tf_dtensor_rewrite.runtime.tensor import TensorSpec
+from tf_dtensor_rewrite.runtime.tracing import Trace, trace
+
+
+@overload
+def function(
+    fn: Callable[..., Any], *, mesh: Mesh | None = None, config: Config | None = None
+) -> Function: ...
+@overload
+def function(
+    *, mesh: Mesh | None = None, config: Config | None = None
+) -> Callable[[Callable[..., Any]], Function]: ...
+def function(
+    fn: Callable[..., Any] | None = None, *, mesh: Mesh | None = None, config: Config | None = None
+) -> Any:
+    """Partitions a function: it then gives what it gives on one device, computed in blocks.
+
+    Args:
+        fn: A Python function, a method, a tf.function or a concrete function.
+        mesh: Where values that have no mesh go. By default, that of the first sharded value.
+    """
+    wrap = functools.partial(Function, mesh=mesh, config=config)
+    return wrap if fn is None else wrap(fn)
+
+
+class Specialisation:
+    """A function on one set of shapes and layouts."""
+
+    def __init__(self, traced: Trace, mesh: Mesh | None, config: Config) -> None:
+        graph = pipeline.simplify(traced.graph)
+        self.captures, self.pack, self.config = traced.captures, traced.pack, config
+        self.shapes = [value.shape for value in graph.results]
+        self.graph = pipeline.partition(graph, mesh, config)
+        self._watched: list[Any] = []
+
+    def watch(self, item: Any, cache: dict[Hashable, Specialisation], key: Hashable) -> None:
+        """Leaves the cache with an object that the key names, before another can have its id."""
+        try:
+            self._watched.append(weakref.ref(item, lambda _: cache.pop(key, None)))
+        except TypeError:
+            self._watched.append(item)
+
+    @functools.cached_property
+    def run(self) -> Executable:
+        return Executable(self.graph, self.captures, self.shapes, self.config)
+
+    @functools.cached_property
+    def program(self) -> Program:
+        graph, config = self.graph, self.config
+
+        def export() -> GraphDef:
+            if not all(mesh.devices for mesh in graph.meshes()):
+                return export_graph(graph)
+            return export_graph(pipeline.finish(graph, pipeline.backend_for(graph, config), config))
+
+        return Program(graph, export)
+
+
+class Function:
+    """A partitioned function. Make one with `function`."""
+
+    def __init__(
+        self, fn: Callable[..., Any], mesh: Mesh | None = None, config: Config | None = None
+    ) -> None:
+        if not callable(fn):
+            raise ValueError(f"dr.function takes a function, not {fn!r}. Pass a mesh as mesh=...")
+        functools.update_wrapper(self, fn, updated=())
+        self.mesh = None if mesh is None else Mesh.convert(mesh)
+        self.config = config or Config()
+        is_traced = isinstance(fn, tf.types.experimental.Callable)
+        self.plain = fn if is_traced else tf.function(fn)
+        self._signature = getattr(fn, "input_signature", None)
+        self._cache: dict[Hashable, Specialisation] = {}
+        self._instances: dict[int, dict[Hashable, Specialisation]] = {}
+        self._lock = threading.RLock()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not tf.executing_eagerly():
+            return self._inline(args, kwargs)
+        arguments = self.arguments(args, kwargs)
+        found = self._cache.get(arguments.key) or self._specialise(arguments)
+        try:
+            return found.pack(found.run(arguments.tensors))
+        except AttributeError:
+            if any(isinstance(t, TensorSpec | tf.TensorSpec) for t in arguments.tensors):
+                raise ValueError(
+                    "A TensorSpec has no values: it can be lowered, not run."
+                ) from None
+            raise
+
+    def lower(self, *args: Any, **kwargs: Any) -> Program:
+        """The plan for a call with these arguments, or with TensorSpecs in their place."""
+        return self._specialise(self.arguments(args, kwargs)).program
+
+    def result_specs(self, *args: Any, **kwargs: Any) -> Any:
+        """What a call would return, with a TensorSpec for each tensor."""
+        found = self._specialise(self.arguments(args, kwargs))
+        pairs = zip(found.shapes, found.graph.results)
+        return found.pack([TensorSpec(shape, v.dtype, v.layout) for shape, v in pairs])  # type: ignore[arg-type]
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if self._signature:  # As in tf.function, it decides the dtypes of arrays and numbers.
+            args = (*map(_cast, args, self._signature), *args[len(self._signature) :])
+        return Arguments(args, kwargs)
+
+    def _specialise(self, arguments: Arguments) -> Specialisation:
+        with self._lock:
+            if (found := self._cache.get(arguments.key)) is None:
+                found = Specialisation(trace(self.plain, arguments), self.mesh, self.config)
+                self._cache[arguments.key] = found
+                for item in arguments.objects:
+                    found.watch(item, self._cache, arguments.key)
+            return found
+
+    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not is_partitioning():
+            raise UnsupportedError(
+                f"The partitioned function {getattr(self, '__name__', '')!r} was called inside a "
+                "plain tf.function or strategy.run. Put dr.function on the outermost function."
+            )
+        return self.plain(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Function:
+        """As a method: each instance has its own traces, which go when it does."""
+        if instance is None:
+            return self
+        bound = copy.copy(self)
+        bound.plain = self.plain.__get__(instance, owner)
+        if id(instance) not in self._instances:
+            self._instances[id(instance)] = {}
+            weakref.finalize(instance, self._instances.pop, id(instance), None)
+        bound._cache = self._instances[id(instance)]
+        return bound
+
+
+def _cast(arg: Any, spec: Any) -> Any:
+    is_data = isinstance(arg, np.ndarray | np.generic | int | float | list)
+    return (
+        tf.convert_to_tensor(arg, spec.dtype)
+        if is_data and isinstance(spec, tf.TensorSpec)
+        else arg
+    )

@@ -1,0 +1,77 @@
+"""Puts values on meshes and moves them: at once, or in a trace by marking the graph."""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.errors import MeshError
+from tf_dtensor_rewrite.graph import attrs, importer, tf_private
+from tf_dtensor_rewrite.layouts import Layout
+from tf_dtensor_rewrite.runtime import blocks
+from tf_dtensor_rewrite.runtime.function import Function
+from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
+
+
+def shard(value: Any, layout: Layout) -> ShardedTensor:
+    """Cuts a tensor or an array into blocks, and puts each on its devices."""
+    layout = Layout.convert(layout)
+    if not tf.executing_eagerly():
+        return copy_to_mesh(value, layout)
+    layout.mesh.check_runnable()
+    if hasattr(value, "read_sharded") and not tf_private.record.could_possibly_record():
+        value = value.read_sharded()
+    if isinstance(getattr(value, "layout", None), Layout):
+        layout.check_rank(tuple(value.shape))
+        return (
+            value
+            if isinstance(value, ShardedTensor) and value.layout == layout
+            else _mover(layout)(value)
+        )
+    whole = tf.convert_to_tensor(value)
+    spec = TensorSpec(whole.shape, whole.dtype, layout)
+    return ShardedTensor(spec, blocks.split(whole, layout, tuple(whole.shape)))
+
+
+def relayout(x: Any, layout: Layout) -> Any:
+    """Pins the layout of a value, on the mesh where it lies. Differentiable."""
+    layout = Layout.convert(layout)
+    if not tf.executing_eagerly():
+        return _mark(x, importer.RELAYOUT, layout)
+    if isinstance(held := getattr(x, "layout", None), Layout) and held.mesh != layout.mesh:
+        raise MeshError(
+            f"relayout cannot move a value from {held.mesh} to {layout.mesh}. Use "
+            "dr.copy_to_mesh(value, layout)."
+        )
+    return shard(x, layout)
+
+
+def copy_to_mesh(x: Any, layout: Layout) -> Any:
+    """Moves a value to another mesh, in any layout. Its gradient flows back."""
+    layout = Layout.convert(layout)
+    if tf.executing_eagerly():
+        return shard(x, layout)
+
+    @tf.custom_gradient
+    def copy(source: tf.Tensor) -> Any:
+        def gradient(upstream: tf.Tensor) -> tf.Tensor:
+            back = tf.identity_n([tf.convert_to_tensor(upstream), source])[0]
+            tf_private.set_attr(back, importer.COPY_LIKE, attrs.encode(True))
+            return back
+
+        return _mark(source, importer.COPY, layout), gradient
+
+    return copy(tf.convert_to_tensor(x))
+
+
+def _mark(x: Any, attr: str, layout: Layout) -> tf.Tensor:
+    """An Identity that carries a layout, so that the function still runs unpartitioned."""
+    marked = tf.identity(tf.convert_to_tensor(x), name=attr.lstrip("_"))
+    layout.check_rank(None if marked.shape.rank is None else tuple(marked.shape))
+    tf_private.set_attr(marked, attr, attrs.encode(layout))
+    return marked
+
+
+@functools.lru_cache(maxsize=256)
+def _mover(layout: Layout) -> Function:
+    return Function(lambda value: copy_to_mesh(value, layout))

@@ -1,0 +1,141 @@
+"""ShardedTensor, the value that partitioned functions take and return, and its type."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_dtensor_rewrite.errors import LayoutError
+from tf_dtensor_rewrite.layouts import Layout
+from tf_dtensor_rewrite.runtime import blocks
+
+
+class TensorSpec:
+    """The shape, dtype and layout of a sharded tensor. Stands for an argument in `lower`."""
+
+    __slots__ = ("dtype", "key", "layout", "shape")
+
+    def __init__(self, shape: Any, dtype: Any, layout: Layout) -> None:
+        self.shape, self.dtype = tf.TensorShape(shape), tf.as_dtype(dtype)
+        self.layout = Layout.convert(layout)
+        if self.shape.rank is None:
+            raise LayoutError("A TensorSpec needs a shape of known rank, such as [8, None].")
+        self.layout.check_rank(tuple(self.shape))
+        if any(axes and size is None for axes, size in zip(self.layout.dims, self.shape)):
+            raise LayoutError(f"A sharded dimension needs a size, but the shape is {self.shape}.")
+        # A string is the quickest thing to hash and compare, and a call does so for each argument.
+        self.key = sys.intern(f"{self.dtype.name}{self.shape}{self.layout.to_string()}")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorSpec) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return f"TensorSpec({self.shape}, {self.dtype.name}, {self.layout})"
+
+
+class ShardedTensor:
+    """A tensor that lies in blocks on a mesh. Make one with `shard`.
+
+    Outside a partitioned function, TensorFlow and NumPy take it as the whole tensor.
+
+    Attributes:
+        blocks: The block of each local device, padded. Replicas may share one tensor.
+    """
+
+    __slots__ = ("__weakref__", "blocks", "spec")
+    __array_priority__ = 100
+
+    def __init__(self, spec: TensorSpec, blocks: Sequence[tf.Tensor]) -> None:
+        self.spec, self.blocks = spec, blocks
+
+    @property
+    def shape(self) -> tf.TensorShape:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.spec.dtype
+
+    @property
+    def layout(self) -> Layout:
+        return self.spec.layout
+
+    @property
+    def shards(self) -> list[tf.Tensor]:
+        """This process's blocks in mesh order, each on its device and without padding."""
+        mesh, boxes = self.layout.mesh, self.layout.blocks(tuple(self.shape))
+        shards = []
+        for index, block in zip(mesh.local, self.blocks):
+            with tf.device(mesh.devices[index]):
+                shards.append(
+                    tf.identity(blocks.trim(block, [c.stop - c.start for c in boxes[index]]))
+                )
+        return shards
+
+    def whole(self) -> tf.Tensor:
+        """An ordinary tensor with all the values, on one device."""
+        return blocks.join(self.blocks, self.layout, tuple(self.shape))
+
+    def numpy(self) -> Any:
+        return self.whole().numpy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        if tf.executing_eagerly():
+            return tf.convert_to_tensor(self.whole(), dtype)
+        # A plain tf.function calls `whole`. A partitioned one finds this tensor by the key.
+        graph, spec = tf.compat.v1.get_default_graph(), tf.TensorSpec(self.shape, self.dtype)
+        captured = graph.capture_call_time_value(self.whole, spec, key=Capture(self))
+        return tf.convert_to_tensor(captured, dtype)
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __bool__(self) -> bool:
+        return bool(self.whole())
+
+    def __float__(self) -> float:
+        return float(self.whole())
+
+    def __int__(self) -> int:
+        return int(self.whole())
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.numpy(), format_spec) if format_spec else repr(self)
+
+    def __repr__(self) -> str:
+        return f"ShardedTensor(shape={self.shape}, dtype={self.dtype.name}, {self.layout})"
+
+
+class Capture(tuple[int]):
+    """The key under which a traced function holds on to a sharded tensor."""
+
+    tensor: ShardedTensor
+
+    def __new__(cls, tensor: ShardedTensor) -> Capture:
+        key = super().__new__(cls, [id(tensor)])
+        key.tensor = tensor
+        return key
+
+
+def _forward_operator(name: str) -> None:
+    def operator(self: ShardedTensor, *args: Any) -> Any:
+        return getattr(tf.convert_to_tensor(self), name)(*args)
+
+    setattr(ShardedTensor, name, operator)
+
+
+for _name in "add sub mul truediv floordiv mod pow matmul and or xor".split():
+    _forward_operator(f"__{_name}__")
+    _forward_operator(f"__r{_name}__")
+for _name in "neg abs invert lt le gt ge eq ne getitem iter".split():
+    _forward_operator(f"__{_name}__")

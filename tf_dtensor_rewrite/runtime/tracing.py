@@ -1,0 +1,132 @@
+"""Traces a Python function on whole tensors, and imports the GraphDef with its layouts."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.errors import UnsupportedError
+from tf_dtensor_rewrite.graph import Graph, inference, tf_private
+from tf_dtensor_rewrite.graph.importer import import_graph
+from tf_dtensor_rewrite.runtime.arguments import Arguments, packer, tensor_paths
+from tf_dtensor_rewrite.runtime.context import partitioning
+from tf_dtensor_rewrite.runtime.tensor import Capture, TensorSpec
+
+_TENSORFLOW = os.path.dirname(tf.__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = ("site-packages", "dist-packages", "__autograph_generated", "<", "contextlib.py")
+
+
+@dataclasses.dataclass(frozen=True)
+class VariablePieces:
+    """What stands behind the handle of a sharded variable: one handle for each local device."""
+
+    name: str
+    spec: TensorSpec
+    handles: Sequence[tf.Tensor]
+    variable: Callable[[], Any]
+
+
+def attach_pieces(handle: tf.Tensor, pieces: VariablePieces) -> None:
+    handle._sharded_pieces = pieces
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """A traced function.
+
+    Attributes:
+        graph: Its parameters are the call's tensors, and then the captures.
+        captures: For each, a tensor, VariablePieces, a ShardedTensor, or a function to call for it.
+        pack: Puts results into the structure that the function returns.
+        concrete: The same function for plain TensorFlow.
+    """
+
+    graph: Graph
+    captures: Sequence[Any]
+    pack: Callable[[Sequence[Any]], Any]
+    concrete: Any
+
+
+def trace(fn: Callable[..., Any], arguments: Arguments) -> Trace:
+    held = [arguments]  # The concrete function must not keep the first call's values alive.
+
+    def traced(*tensors: tf.Tensor) -> Any:
+        args, kwargs = held[0].rebuild(tensors)
+        with partitioning():
+            return fn(*args, **kwargs)
+
+    names = _argument_names(fn, arguments)
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in arguments.tensors]
+    concrete = tf.function(traced, autograph=False).get_concrete_function(*specs)
+    held.clear()
+    traced_graph, captures = concrete.graph, _captures(concrete)
+    owners = {id(variable.handle): variable for variable in concrete.variables}
+    params = {}
+    for index, (tensor, source) in enumerate(
+        zip(traced_graph.inputs, [*arguments.tensors, *captures], strict=True)
+    ):
+        param = params[tensor.op.name] = inference.describe(tensor)
+        param.layout = getattr(getattr(source, "spec", source), "layout", None)
+        owner = source if isinstance(source, VariablePieces) else owners.get(id(source))
+        param.name = (
+            names[index]
+            if index < len(names)
+            else owner.name.removesuffix(":0")
+            if owner is not None
+            else "captured"
+        )
+    outputs = [tensor.name for tensor in traced_graph.outputs]
+    outputs += [f"^{op.name}" for op in traced_graph.control_outputs]
+    graph_def = traced_graph.as_graph_def(add_shapes=True)
+    graph = import_graph(graph_def, outputs, inputs=params, locate=_locator(traced_graph))
+    return Trace(graph, captures, packer(traced_graph.structured_outputs), concrete)
+
+
+def _captures(concrete: Any) -> list[Any]:
+    graph = concrete.graph
+    eager = [getattr(tensor, "_sharded_pieces", tensor) for tensor in graph.external_captures]
+    captured = set(map(id, eager))
+    for held in eager:
+        if isinstance(held, VariablePieces) and not captured.isdisjoint(map(id, held.handles)):
+            raise UnsupportedError(
+                f"The variable {held.name!r} is also used by a concrete function that was traced "
+                "outside dr.function. Call the tf.function itself."
+            )
+    deferred: list[Any] = []
+    for key, closure in zip(tf_private.call_time_captures(graph), graph.deferred_external_captures):
+        if isinstance(key, Capture):
+            deferred.append(key.tensor)
+        else:
+            count = len(tf.nest.flatten(closure.output_spec, expand_composites=True))
+            deferred += [lambda get=closure, i=i: get()[i] for i in range(count)]
+    return eager + deferred
+
+
+def _argument_names(fn: Callable[..., Any], arguments: Arguments) -> list[str]:
+    """A name for each tensor, such as `state/w`, after the function's own parameters."""
+    args, kwargs = arguments.nest
+    try:
+        declared = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        declared = []
+    names = [p.name for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    named = {names[i] if i < len(names) else f"arg{i}": arg for i, arg in enumerate(args)}
+    return list(tensor_paths(named | kwargs))
+
+
+def _locator(graph: tf.Graph) -> Callable[[str, str], str]:
+    def locate(function: str, name: str) -> str:
+        owner = tf_private.function_graph(graph, function) if function else graph
+        try:
+            frames = list(owner.get_operation_by_name(name).traceback) if owner else []
+        except KeyError:
+            return ""
+        frames = [f for f in reversed(frames) if not f.filename.startswith((_TENSORFLOW, _PACKAGE))]
+        frames.sort(key=lambda frame: any(part in frame.filename for part in _LIBRARIES))
+        return f"{frames[0].filename}:{frames[0].lineno}" if frames else ""
+
+    return locate
