@@ -97,7 +97,7 @@ def zero(dtype: tf.DType) -> Any:
 
 
 def identity(reduction: str, dtype: tf.DType) -> Any:
-    """The element that leaves a reduction unchanged. For a sum that is -0.0, since -0.0 + 0.0 is 0."""
+    """The element that leaves a reduction unchanged. For a sum, -0.0: -0.0 + 0.0 is 0."""
     if reduction == "Add":
         return -0.0 if dtype.is_floating else complex(-0.0, -0.0) if dtype.is_complex else 0
     if reduction == "Max":

@@ -66,7 +66,7 @@ class LocalBackend:
         return self.send(b, value, sender, receiver) if between_meshes else value
 
     def send(self, b: Builder, value: Value, sender: str, receiver: str) -> Value:
-        """Moves a value through a Send and a Recv, whose key follows from their place in the program."""
+        """Moves a value through a Send and a Recv, keyed by their place in the program."""
         attrs = {
             "tensor_name": f"transfer_{next(self._transfers)}",
             "send_device": sender,

@@ -233,7 +233,7 @@ def _sorted(
         stack += [(need, f"The op {name!r} reads") for need in needs[name] if need not in needs]
     finished: dict[str, bool] = {}
     order = []
-    work = [name for name in reversed(protos) if name in needs]
+    work = [name for name in list(protos)[::-1] if name in needs]
     while work:
         name = work[-1]
         if name in finished:

@@ -43,7 +43,7 @@ def outline(graph: Graph, clusters: Sequence[Sequence[Node]], *, compiled: bool 
 def _call(
     cluster: Sequence[Node], escaping: set[Value], compiled: bool, functions: dict[Hashable, Graph]
 ) -> Node:
-    """The call that replaces a cluster. It takes over the values that the rest of the graph reads."""
+    """The call that replaces a cluster. It takes over the values that others read."""
     members, last = set(cluster), cluster[-1]
     outside = dict.fromkeys(v for node in cluster for v in node.inputs if v.node not in members)
     consts = [v for v in outside if compiled and _is_small_const(v)]

@@ -95,7 +95,7 @@ class _Expander:
         )
 
     def labelled(self, local: Value, layout: Layout | None) -> Value:
-        """A local value that tells its layout. One value may serve for several, as a constant does."""
+        """A local value that tells its layout. One may serve for several, as a constant does."""
         if local.layout not in (None, layout) or (local.node is None and local.layout != layout):
             self.b.mesh = layout.mesh if layout else self.b.mesh
             local = self.b.add("Identity", [local], {"T": local.dtype}, [local.like()]).output
@@ -208,7 +208,8 @@ class _Expander:
         self, node: Node, mesh: Mesh, *, once: bool
     ) -> Sequence[tuple[Value, Layout | None]]:
         """Runs an op on gathered operands: on every device, or if it has effects, on one."""
-        b, inputs, copies, gathered = self.b, [], {}, 0
+        inputs, gathered = [], 0
+        copies: dict[Value, Value] = {}
         why = f"{node.op} runs once" if once else f"{node.op} has no rule for these operands"
         for value in node.inputs:
             layout = self.layout(value)
@@ -258,6 +259,7 @@ class _Expander:
     def control_flow(self, node: Node) -> Sequence[tuple[Value, Layout | None]]:
         """Every device takes the same path: predicates are replicated."""
         operands = node.region_inputs
+        regions: tuple[Graph, ...]
         if node.op in LOOPS:
             cond, body = node.regions
             given = made = [

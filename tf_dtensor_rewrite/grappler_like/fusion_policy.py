@@ -9,8 +9,8 @@ from tf_dtensor_rewrite.graph import Node
 _ELEMENTWISE = frozenset(
     """Add AddN AddV2 BiasAdd BiasAddGrad Equal Exp Greater GreaterEqual Less LessEqual Log
     LogicalAnd LogicalNot LogicalOr Mul Neg NotEqual RealDiv Reciprocal ReluGrad Rsqrt RsqrtGrad
-    SelectV2 Sigmoid SigmoidGrad Sqrt SqrtGrad Square SquaredDifference Sub Tanh TanhGrad Pack Unpack
-    Squeeze Softmax MatMul BatchMatMulV2 Einsum""".split()
+    SelectV2 Sigmoid SigmoidGrad Sqrt SqrtGrad Square SquaredDifference Sub Tanh TanhGrad Pack
+    Unpack Squeeze Softmax MatMul BatchMatMulV2 Einsum""".split()
 )
 # Ops whose other operands XLA needs as constants, by the operands that hold data.
 _SHAPING = dict.fromkeys(

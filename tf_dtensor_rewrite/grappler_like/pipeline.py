@@ -24,7 +24,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def partition(graph: Graph, mesh: Mesh | None, config: Config) -> Graph:
-    """The per-device program of a simplified graph, with abstract collectives. Consumes the graph."""
+    """The per-device program, with abstract collectives. Consumes the simplified graph."""
     graph = assign_meshes(prune(forward_variables(graph)), mesh)
     return prune(expand(propagate_layouts(graph)))
 

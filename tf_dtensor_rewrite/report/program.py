@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -37,7 +38,7 @@ class Collective:
 
 
 class Fallback(str):
-    """The type of an op that ran on whole tensors, with its origin and the bytes gathered for it."""
+    """The type of an op that ran on whole tensors, with its origin and the bytes gathered."""
 
     origin: Origin
     bytes: int
@@ -85,7 +86,7 @@ class Program:
     @functools.cached_property
     def bytes_per_device(self) -> float:
         """What the busiest device receives in one call."""
-        totals: dict[object, float] = {}
+        totals: dict[object, Any] = {}
         for node in self.graph.walk():
             if node.op in abstract.KINDS:
                 totals[node.mesh] = totals.get(node.mesh, 0) + abstract.bytes_received(node)

@@ -5,6 +5,7 @@ way, and the answer that moves the fewest bytes wins.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -80,7 +81,7 @@ def choose(
 def follow(
     factors: Factors, mesh: Mesh, operands: tuple[Port, ...], results: tuple[Port, ...]
 ) -> tuple[Layout, ...]:
-    """The layouts that the results inherit from the operands, through the factors that they share."""
+    """The layouts that the results inherit from the operands, through shared factors."""
     shared = set("".join(dim for term in factors.results for dim in term))
 
     def passing(term: Term, port: Port) -> Port:
@@ -141,7 +142,7 @@ def _merge(
 def _scattered(factors: Factors, mesh: Mesh, axes: Mapping[str, Axes]) -> Iterator[str]:
     """Minor factors whose blocks would not be one run of their dimension."""
     for dim in factors.compounds:
-        for major, minor in zip(dim, dim[1:]):
+        for major, minor in itertools.pairwise(dim):
             if minor in axes and (
                 mesh.count(axes.get(major, ())) != factors.sizes.get(major)
                 or factors.sizes[minor] % mesh.count(axes[minor])

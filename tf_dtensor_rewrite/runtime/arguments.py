@@ -29,13 +29,13 @@ class Arguments:
         self.nest = (args, kwargs)
         self.tensors: list[Any] = []
         self.objects: list[Any] = []
-        parts: list[Hashable] = []
+        parts: list[Any] = []
         self._read(args, parts)
         if kwargs:
             self._read([kwargs], parts)
         self.key = (len(args), *parts)
 
-    def _read(self, items: Any, parts: list[Hashable]) -> None:
+    def _read(self, items: Any, parts: list[Any]) -> None:
         for item in items:
             kind = type(item)
             if kind is ShardedTensor:
@@ -63,7 +63,7 @@ class Arguments:
             else:
                 parts.append(self._identify(item))
 
-    def _identify(self, item: Any) -> Hashable:
+    def _identify(self, item: Any) -> Any:
         if isinstance(item, float | complex):
             return repr(item), float  # Tells 0.0 from -0.0, and finds NaN equal to itself.
         by_value = type(item).__hash__ not in (None, object.__hash__)

@@ -1,4 +1,4 @@
-"""Runs a per-device program: one registered TensorFlow function, called with every block at once."""
+"""Runs a per-device program: one registered function, called with every block at once."""
 
 import contextlib
 import itertools
