@@ -1,67 +1,39 @@
 """Program: what a function becomes, and what that costs."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import tensorflow as tf
-
 from tf_dtensor_rewrite.collectives import abstract
-from tf_dtensor_rewrite.graph import Graph, Origin
+from tf_dtensor_rewrite.graph import Graph, Node
+from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.graph.tf_private import GraphDef
-from tf_dtensor_rewrite.grappler_like.expand import FALLBACK
-from tf_dtensor_rewrite.layouts import Axes
-
-
-@dataclasses.dataclass(frozen=True)
-class Collective:
-    """One communication.
-
-    Attributes:
-        kind: "all_reduce", "reduce_scatter", "all_gather", "all_to_all" or "exchange".
-        bytes: What the busiest device receives.
-        why: What made it necessary.
-    """
-
-    kind: str
-    axes: Axes
-    dtype: tf.DType
-    bytes: float
-    why: str
-    origin: Origin = dataclasses.field(repr=False)
-
-    @property
-    def source(self) -> str:
-        """The user's file and line."""
-        return self.origin.source
-
-
-class Fallback(str):
-    """The type of an op that ran on whole tensors, with its origin and the bytes gathered."""
-
-    origin: Origin
-    bytes: int
-
-    @property
-    def op(self) -> str:
-        return str(self)
-
-    @property
-    def source(self) -> str:
-        return self.origin.source
+from tf_dtensor_rewrite.layouts import Mesh, Shape
+from tf_dtensor_rewrite.report import memory, records, text
+from tf_dtensor_rewrite.report.flops import flops
+from tf_dtensor_rewrite.report.records import Collective, Fallback, Placement
+from tf_dtensor_rewrite.report.totals import Devices
+from tf_dtensor_rewrite.report.trips import trips
 
 
 class Program:
     """The plan for one function on given shapes and layouts.
 
-    Attributes:
+    A loop counts for all its trips if a constant bounds them, and otherwise once. Of several
+    branches the costliest counts. A size that is unknown before the call counts as one.
+
+    Args:
         graph: The per-device program, with abstract collectives.
+        export: Makes the GraphDef, when it is asked for.
+        shapes: The whole shapes of the graph's parameters, and then those of its results.
     """
 
-    def __init__(self, graph: Graph, export: Callable[[], GraphDef]) -> None:
+    def __init__(
+        self, graph: Graph, export: Callable[[], GraphDef], shapes: Sequence[Shape | None] = ()
+    ) -> None:
         self.graph = graph
-        self._export = export
+        self._export, self._shapes = export, shapes
 
     @functools.cached_property
     def graph_def(self) -> GraphDef:
@@ -69,41 +41,66 @@ class Program:
         return self._export()
 
     @functools.cached_property
-    def collectives(self) -> list[Collective]:
-        return [
-            Collective(
-                abstract.KINDS[node.op],
-                abstract.axes_of(node),
-                node.output.dtype,
-                moved,
-                node.attrs.get("_why", ""),
-                node.origin,
-            )
-            for node in self.graph.walk()
-            if node.op in abstract.KINDS and (moved := float(abstract.bytes_received(node).max()))
-        ]
+    def meshes(self) -> list[Mesh]:
+        return self.graph.meshes()
 
     @functools.cached_property
-    def bytes_per_device(self) -> float:
-        """What the busiest device receives in one call."""
-        totals: dict[object, Any] = {}
-        for node in self.graph.walk():
-            if node.op in abstract.KINDS:
-                totals[node.mesh] = totals.get(node.mesh, 0) + abstract.bytes_received(node)
-        return max((float(total.max()) for total in totals.values()), default=0.0)
+    def placements(self) -> list[Placement]:
+        """Where each input, variable and result lies."""
+        entries = [(v.name, "variable" if v.is_resource else "input", v) for v in self.graph.params]
+        entries += [(f"result {i}", "result", v) for i, v in enumerate(self.graph.results)]
+        shapes = itertools.chain(self._shapes, itertools.repeat(None))
+        return [records.place(*entry, shape) for entry, shape in zip(entries, shapes)]
+
+    @functools.cached_property
+    def collectives(self) -> list[Collective]:
+        return records.find_collectives(self.graph)
 
     @functools.cached_property
     def fallbacks(self) -> list[Fallback]:
         """The ops that had no rule and ran replicated."""
-        found = []
-        for node in self.graph.walk():
-            if FALLBACK in node.attrs:
-                found.append(fallback := Fallback(node.op))
-                fallback.origin, fallback.bytes = node.origin, node.attrs[FALLBACK]
-        return found
+        return records.find_fallbacks(self.graph)
+
+    @functools.cached_property
+    def bytes_per_device(self) -> float:
+        """What the busiest device receives in one call."""
+        return float(self._devices.total(self.graph, _received).max(initial=0))
+
+    @functools.cached_property
+    def flops_per_device(self) -> int:
+        """An estimate of the floating-point operations of the busiest device in one call."""
+        return int(self._devices.total(self.graph, flops).max(initial=0))
+
+    @property
+    def peak_bytes_per_device(self) -> int:
+        """An estimate of the most that one device holds, arguments and variables included."""
+        return int(self.memory.bytes.max())
+
+    @functools.cached_property
+    def memory(self) -> memory.Timeline:
+        """What the fullest device holds over the call."""
+        return memory.timeline(self.graph, self._devices)
+
+    @functools.cached_property
+    def caveats(self) -> list[str]:
+        """Why the figures may be lower than a real call's."""
+        notes = []
+        if any(None in (placement.shape or ()) for placement in self.placements):
+            notes.append("Unknown sizes count as 1.")
+        if any(node.op in LOOPS and trips(node) is None for node in self.graph.walk()):
+            notes.append("A loop whose length depends on data counts once.")
+        return notes
+
+    @functools.cached_property
+    def _devices(self) -> Devices:
+        return Devices(self.meshes)
 
     def __str__(self) -> str:
-        lines = [
-            f"{c.kind} {c.axes} {c.bytes:,.0f} B {c.source}: {c.why}" for c in self.collectives
-        ]
-        return "\n".join([*lines, f"fallbacks: {self.fallbacks}"])
+        return text.describe(self)
+
+    def __repr__(self) -> str:
+        return f"<Program on {', '.join(map(str, self.meshes))}>"
+
+
+def _received(node: Node) -> Any:
+    return abstract.bytes_received(node) if node.op in abstract.KINDS else 0
