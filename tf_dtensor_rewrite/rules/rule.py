@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -62,15 +63,28 @@ def register_rule(op_type: str, rule: str | Rule | RuleMaker) -> None:
     """
     if not isinstance(rule, str | Rule) and not callable(rule):
         raise ValueError(f"A rule is a string such as 'mk,kn->mn', a Rule or a function: {rule!r}.")
-    for name in op_type.split():
-        RULES[name] = Rule(rule) if isinstance(rule, str) else rule
+    entry = Rule(rule) if isinstance(rule, str) else _ranked(rule) if callable(rule) else rule
+    RULES.update(dict.fromkeys(op_type.split(), entry))
 
 
-def rule(op_types: str) -> Callable[[_Maker], _Maker]:
-    """Registers the decorated function. It sees only nodes whose ranks are all known."""
+def _ranked(make: RuleMaker) -> RuleMaker:
+    @functools.wraps(make)
+    def make_if_ranked(node: Node) -> Rule | str | None:
+        unranked = any(value.shape is None for value in (*node.inputs, *node.outputs))
+        return None if unranked else make(node)
+
+    return make_if_ranked
+
+
+def rule(op_types: str, *, any_rank: bool = False) -> Callable[[_Maker], _Maker]:
+    """Registers the decorated function.
+
+    Args:
+        any_rank: Whether it also sees nodes with an operand or a result of unknown rank.
+    """
 
     def register(make: _Maker) -> _Maker:
-        register_rule(op_types, make)
+        RULES.update(dict.fromkeys(op_types.split(), make if any_rank else _ranked(make)))
         return make
 
     return register
@@ -82,7 +96,7 @@ def rule_for(node: Node) -> tuple[Rule, Factors] | None:
     operands = tuple([value.shape for value in node.inputs])
     results = tuple([value.shape for value in node.outputs])
     if callable(found):
-        made = None if None in operands or None in results else found(node)
+        made = found(node)
         found = Rule(made) if isinstance(made, str) else made
     if found is None:
         return None
