@@ -1,0 +1,1 @@
+"""Times this project beside DTensor, JAX and unsharded TensorFlow. See docs/performance.md."""
