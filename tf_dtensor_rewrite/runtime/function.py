@@ -18,7 +18,7 @@ from tf_dtensor_rewrite.graph.exporter import export_graph
 from tf_dtensor_rewrite.graph.tf_private import GraphDef
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.layouts import Mesh
-from tf_dtensor_rewrite.report import Program
+from tf_dtensor_rewrite.report import Program, warn_of_large_gathers
 from tf_dtensor_rewrite.runtime.arguments import Arguments
 from tf_dtensor_rewrite.runtime.context import is_partitioning
 from tf_dtensor_rewrite.runtime.executable import Executable
@@ -54,7 +54,9 @@ class Specialisation:
         graph = pipeline.simplify(traced.graph)
         self.captures, self.pack, self.config = traced.captures, traced.pack, config
         self.shapes = [value.shape for value in graph.results]
+        self._param_shapes = [value.shape for value in graph.params]
         self.graph = pipeline.partition(graph, mesh, config)
+        warn_of_large_gathers(self.graph)
         self._watched: list[Any] = []
 
     def watch(self, item: Any, cache: dict[Hashable, Specialisation], key: Hashable) -> None:
@@ -77,7 +79,7 @@ class Specialisation:
                 return export_graph(graph)
             return export_graph(pipeline.finish(graph, pipeline.backend_for(graph, config), config))
 
-        return Program(graph, export)
+        return Program(graph, export, self._param_shapes + self.shapes)
 
 
 class Function:
