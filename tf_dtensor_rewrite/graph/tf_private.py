@@ -1,6 +1,8 @@
 """Every private name of TensorFlow that the package uses, so that an upgrade touches one file."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -9,21 +11,35 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
+from tensorflow.python.checkpoint.checkpoint import TrackableSaver
+from tensorflow.python.checkpoint.functional_saver import MultiDeviceSaver
 from tensorflow.python.eager import context, execute, record
-from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.eager.cancellation import CancellationManager
+from tensorflow.python.eager.lift_to_graph import UnliftableError, lift_to_graph
+from tensorflow.python.framework import kernels, op_def_registry, ops, random_seed
 from tensorflow.python.framework.composite_tensor_gradient import CompositeTensorGradient
 from tensorflow.python.ops import handle_data_util
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, variable_accessed
+from tensorflow.python.saved_model.save_context import in_save_context
+from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
 
 __all__ = [
     "AttrValue",
     "BaseResourceVariable",
+    "CancellationManager",
     "CompositeTensorGradient",
     "EagerTensor",
     "FunctionDef",
     "GraphDef",
+    "MultiDeviceSaver",
     "NodeDef",
     "OpDef",
+    "SaveSpec",
+    "SaveableObject",
+    "TrackableSaver",
+    "UnliftableError",
+    "context",
+    "in_save_context",
     "record",
     "variable_accessed",
 ]
@@ -91,3 +107,61 @@ def set_attr(tensor: tf.Tensor, name: str, value: AttrValue) -> None:
 def call_time_captures(graph: tf.Graph) -> list[Any]:
     """The keys given to `capture_call_time_value`, in the order of the graph's last inputs."""
     return list(graph._function_captures.by_ref_internal)
+
+
+def kernels_of(op: str) -> Sequence[Any]:
+    """The KernelDefs that are registered for an op, on all types of device."""
+    return list(kernels.get_registered_kernels_for_op(op).kernel)
+
+
+def recompute(tensor: tf.Tensor) -> tf.Tensor:
+    """Copies what computes a tensor of another trace into this one. It may use no argument."""
+    here, captures = tf.compat.v1.get_default_graph(), tensor.graph.internal_captures
+    return lift_to_graph([tensor], here, sources=captures, handle_captures=True)[tensor]
+
+
+@contextlib.contextmanager
+def eager_seeds() -> Iterator[None]:
+    """Seeds a trace's random ops as eager ones are. Otherwise every trace draws the same."""
+    graph, eager = tf.compat.v1.get_default_graph(), context.context()
+    if context.global_seed() is None:
+        yield
+        return
+    state = eager._rng.getstate()
+    first = random_seed._graph_to_seed_dict[graph] = context.internal_operation_seed()
+    yield
+    if random_seed._graph_to_seed_dict[graph] == first:
+        eager._rng.setstate(state)
+
+
+def run_cancellable(
+    op: str, inputs: Sequence[Any], outputs: int, manager: CancellationManager
+) -> list[tf.Tensor]:
+    """Runs a registered function so that another thread can cancel it."""
+    eager = context.context()
+    return execute.execute_with_cancellation(op, outputs, inputs, (), eager, manager) or []
+
+
+def start_server(
+    server: tf.train.ServerDef, leader: str, jobs: Mapping[str, int], heartbeat_ms: int
+) -> None:
+    """Joins a cluster as MultiWorkerMirroredStrategy does. Returns once all have joined."""
+    eager = context.context()
+    job_type = context.coordination_config_pb2.CoordinatedJob  # Its module moves between releases.
+    own = f"/job:{server.job_name}/task:{server.task_index}"
+    eager.configure_collective_ops(leader, scoped_allocator_enabled_ops=(), device_filters=(own,))
+    eager.configure_coordination_service(
+        "standalone",
+        leader,
+        heartbeat_timeout_in_ms=heartbeat_ms,
+        coordinated_jobs=[job_type(name=job, num_tasks=n) for job, n in jobs.items()],
+    )
+    server = copy.deepcopy(server)
+    server.default_session_config.CopyFrom(eager.config)
+    eager.enable_collective_ops(server)
+    eager.ensure_initialized()
+
+
+def running_server() -> tf.train.ServerDef | None:
+    """What this process was started with, if it is part of a cluster."""
+    return context.context()._collective_ops_server_def
