@@ -111,6 +111,7 @@ def call_time_captures(graph: tf.Graph) -> list[Any]:
 
 def kernels_of(op: str) -> Sequence[Any]:
     """The KernelDefs that are registered for an op, on all types of device."""
+    context.ensure_initialized()  # XLA registers its kernels when the devices are made.
     return list(kernels.get_registered_kernels_for_op(op).kernel)
 
 
