@@ -1,0 +1,78 @@
+"""Sharded models write the files that plain ones read, and read those that plain ones write."""
+
+import pickle
+
+import keras
+import pytest
+import tensorflow as tf
+
+import tf_dtensor_rewrite as dr
+from tests.keras.twins import (
+    AXES,
+    LOSS,
+    MEGATRON,
+    X,
+    Y,
+    assert_close,
+    distributed,
+    mlp,
+    specs,
+)
+
+
+def trained(model):
+    model.compile(keras.optimizers.Adam(0.1), LOSS)
+    model.train_on_batch(X, Y)
+    return model
+
+
+def state(model):
+    return [variable.numpy() for variable in model.weights + model.optimizer.variables]
+
+
+@pytest.fixture(scope="module")
+def sharded():
+    return trained(distributed(mlp()))
+
+
+def through_weights(source, target, folder):
+    source.save_weights(folder / "model.weights.h5")
+    target.load_weights(folder / "model.weights.h5")
+
+
+def through_checkpoint(source, target, folder):
+    path = tf.train.Checkpoint(model=source).write(str(folder / "checkpoint"))
+    tf.train.Checkpoint(model=target).read(path).assert_existing_objects_matched()
+
+
+@pytest.mark.parametrize("copy", [through_weights, through_checkpoint])
+def test_weights_and_optimizer_state_cross_in_both_directions(copy, sharded, tmp_path):
+    plain, other = mlp(), distributed(mlp(), "fsdp")
+    for model in plain, other:
+        model.compile("adam", LOSS)
+        model.optimizer.build(model.trainable_weights)
+    copy(sharded, plain, tmp_path)
+    copy(plain, other, tmp_path)
+    assert_close([state(plain), state(other)], [state(sharded)] * 2, tol=0)
+    assert specs(other.weights[:1]) == [("data", None)]
+
+
+def test_a_keras_file_opens_plainly_or_sharded(sharded, tmp_path):
+    sharded.save(tmp_path / "model.keras")
+    plain = keras.saving.load_model(tmp_path / "model.keras")
+    with dr.keras.scope(dr.Mesh(AXES), MEGATRON, batch_axis="data"):
+        again = keras.saving.load_model(tmp_path / "model.keras")
+    assert type(plain) is type(sharded)
+    assert not any(isinstance(weight.value, dr.Variable) for weight in plain.weights)
+    assert specs(again.optimizer.variables[2:]) == specs(sharded.optimizer.variables[2:])
+    pickled = pickle.loads(pickle.dumps(sharded))
+    assert_close([state(plain), state(again), state(pickled)], [state(sharded)] * 3, tol=0)
+
+
+def test_an_export_is_an_ordinary_saved_model(sharded, tmp_path):
+    sharded.export(tmp_path / "served", verbose=False)
+    served = tf.saved_model.load(str(tmp_path / "served"))
+    assert_close(served.serve(X), sharded.predict_on_batch(X))
+    assert_close([v.numpy() for v in served.trainable_variables], sharded.get_weights(), tol=0)
+    assert b"CPU:1" not in (tmp_path / "served" / "saved_model.pb").read_bytes()
+    assert specs(sharded.weights[:1]) == [(None, "model")]

@@ -1,0 +1,12 @@
+"""Model parallelism for Keras 3 on TensorFlow.
+
+A model is distributed if its weights are sharded. Importing this package hooks Keras, so that such
+a model's steps are partitioned and its optimizer's state is sharded. Other models are left alone.
+"""
+
+from tf_dtensor_rewrite.keras import hooks
+from tf_dtensor_rewrite.keras.api import distribute, lower, scope
+
+__all__ = ["distribute", "lower", "scope"]
+
+hooks.install()

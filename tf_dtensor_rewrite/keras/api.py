@@ -1,0 +1,100 @@
+"""What users call: `distribute`, `scope` and `lower`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError
+from tf_dtensor_rewrite.keras import hooks, keras_private, steps, weights
+from tf_dtensor_rewrite.keras.distribution import Distribution
+from tf_dtensor_rewrite.layouts import Mesh
+from tf_dtensor_rewrite.report import Program
+
+_COMPILED = ("train_function", "test_function", "predict_function", "generate_function")
+
+
+def distribute(
+    model: keras.Model,
+    mesh: Mesh,
+    layouts: Any,
+    *,
+    batch_axis: str | None = None,
+    config: Config | None = None,
+) -> keras.Model:
+    """Shards a built model in place, with its optimizer's state, and returns it.
+
+    Args:
+        layouts: A mapping from a regex on the end of a weight's path to specs, in which the first
+            match wins; a keras.distribution.LayoutMap; or "fsdp", which shards every weight of
+            rank 2 or more over `batch_axis`. All other weights are replicated.
+        batch_axis: The mesh axis along which batches are split.
+        config: How the model's steps are partitioned.
+    """
+    _check_model(model)
+    distribution = Distribution.parse(mesh, layouts, batch_axis, config)
+    variables = model.weights
+    distribution.check_patterns([weight.path for weight in variables])
+    wanted = [distribution.weight_layout(weight.path, tuple(weight.shape)) for weight in variables]
+    for layer in keras_private.layers(model):
+        for name in _COMPILED:  # They hold on to the unsharded weights.
+            if getattr(layer, name, None) is not None:
+                setattr(layer, name, None)
+    weights.shard_in_place(variables, wanted)
+    for weight in variables:
+        weight.distribution = distribution
+    for layer in keras_private.layers(model):
+        for attribute in vars(layer).values():
+            if isinstance(attribute, keras.Optimizer):
+                weights.shard_slots(attribute, variables)
+    return model
+
+
+@contextlib.contextmanager
+def scope(
+    mesh: Mesh, layouts: Any, *, batch_axis: str | None = None, config: Config | None = None
+) -> Iterator[None]:
+    """Weights created inside are born sharded, with the values that they would have had anyway.
+
+    A model that has such weights is distributed. The arguments are those of `distribute`.
+    """
+    opened = hooks.Scope(Distribution.parse(mesh, layouts, batch_axis, config))
+    with hooks.setting(hooks.open_scope, opened):
+        yield
+    if not opened.paths:
+        raise LayoutError(
+            "No weight was created in dr.keras.scope, so nothing was sharded. Build the model "
+            "inside the scope: give it a keras.Input, or call model.build(input_shape)."
+        )
+    opened.distribution.check_patterns(opened.paths)
+
+
+def lower(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> Program:
+    """The plan for one training step of a compiled, distributed model on this batch.
+
+    The batch may be given as tf.TensorSpecs. It is not preprocessed.
+    """
+    distribution = weights.distribution_of(model)
+    if distribution is None or not model.compiled:
+        raise UnsupportedError(
+            f"The model {model.name!r} has no training step to plan. Call dr.keras.distribute and "
+            "model.compile first."
+        )
+    return steps.Step(model.train_step, distribution).lower((x, y, sample_weight))
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, keras.Layer):
+        raise UnsupportedError(f"dr.keras.distribute takes a Keras 3 model, not {model!r}.")
+    if not model.weights or any(keras_private.storage(w) is None for w in model.weights):
+        raise UnsupportedError(
+            f"The model {model.name!r} is not built, or has no weights. Call it on a batch or call "
+            "model.build(input_shape) first, or build it under dr.keras.scope."
+        )
+    if keras_private.has_strategy(model):
+        raise UnsupportedError(
+            f"The model {model.name!r} was made in a strategy's scope, which mirrors its weights. "
+            "Make it outside, and pass a TPUStrategy to the mesh: Mesh(axes, strategy=strategy)."
+        )

@@ -1,0 +1,120 @@
+"""Distribution: which layout each weight gets, and along which axis batches are split."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import keras
+
+from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError, suggestion
+from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """One entry of the user's layouts.
+
+    Attributes:
+        from_keras: It comes from a LayoutMap, and keeps Keras's meaning: it matches a whole path,
+            and may leave out trailing dimensions.
+    """
+
+    text: str
+    regex: re.Pattern[str]
+    layout: Layout
+    from_keras: bool
+
+    def matches(self, path: str) -> bool:
+        starts = (0,) if self.from_keras else range(len(path))
+        return path == self.text or any(self.regex.fullmatch(path, start) for start in starts)
+
+    def layout_for(self, path: str, shape: Shape) -> Layout:
+        missing = [None] * (len(shape) - self.layout.rank) if self.from_keras else []
+        layout = Layout([*self.layout.specs, *missing], self.layout.mesh)
+        layout.check_rank(shape, f"the weight {path!r}, which {self.text!r} matches,")
+        return layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Distribution:
+    """How a model lies on a mesh.
+
+    Attributes:
+        fsdp: Whether a matrix that no pattern matches is sharded over the batch axis.
+    """
+
+    mesh: Mesh
+    batch_axis: str | None
+    config: Config
+    patterns: tuple[Pattern, ...] = ()
+    fsdp: bool = False
+
+    @staticmethod
+    def parse(mesh: Any, layouts: Any, batch_axis: Any, config: Config | None) -> "Distribution":
+        """Checks the arguments of `distribute` and `scope`."""
+        mesh = Mesh.convert(mesh)
+        if batch_axis is not None and batch_axis not in list(mesh.axes):
+            raise LayoutError(
+                f"batch_axis is {batch_axis!r}, but the mesh has the axes {list(mesh.axes)}."
+                f"{suggestion(str(batch_axis), mesh.axes)}"
+            )
+        replicated = Distribution(mesh, batch_axis, config or Config())
+        if isinstance(layouts, Mapping):
+            from_keras = isinstance(layouts, keras.distribution.LayoutMap)
+            patterns = (_pattern(text, layouts[text], mesh, from_keras) for text in layouts)
+            return dataclasses.replace(replicated, patterns=tuple(patterns))
+        if layouts == "fsdp":
+            if batch_axis is None:
+                raise LayoutError('"fsdp" shards weights over the batch axis: pass batch_axis=...')
+            return dataclasses.replace(replicated, fsdp=True)
+        if layouts == "auto":
+            raise UnsupportedError('layouts="auto" is not available. Pass a mapping or "fsdp".')
+        raise LayoutError(
+            "layouts must be a mapping from a regex to specs, a keras.distribution.LayoutMap, "
+            f'"fsdp" or "auto", not {layouts!r}.'
+        )
+
+    def weight_layout(self, path: str, shape: Shape) -> Layout:
+        """The layout that the first matching pattern gives a weight."""
+        for pattern in self.patterns:
+            if pattern.matches(path):
+                return pattern.layout_for(path, shape)
+        layout = Layout.replicated(self.mesh, len(shape))
+        if not (self.fsdp and self.batch_axis and len(shape) >= 2):
+            return layout
+        count = self.mesh.axes[self.batch_axis]
+        padding = [-size % count / (size or 1) for size in shape]
+        dim = min(range(len(shape)), key=lambda d: (padding[d], -shape[d]))
+        return layout.with_dim(dim, (self.batch_axis,))
+
+    def batch_layout(self, shape: Shape) -> Layout | None:
+        """The layout of one tensor of a batch, or None if there is nothing to split."""
+        if self.batch_axis is None or not shape or (shape[0] or 0) < 2:
+            return None
+        return Layout.replicated(self.mesh, len(shape)).with_dim(0, (self.batch_axis,))
+
+    def check_patterns(self, paths: Collection[str]) -> None:
+        """Refuses a pattern that matches none of the weights."""
+        for pattern in self.patterns:
+            if not any(map(pattern.matches, paths)):
+                part = "the whole" if pattern.from_keras else "the end"
+                literal = re.sub(r"\.[*+]|[\\^$]", "", pattern.text)
+                nearest = difflib.get_close_matches(literal, set(paths), n=3, cutoff=0)
+                raise LayoutError(
+                    f"The pattern {pattern.text!r} matches no weight: it must match {part} of a "
+                    f"weight's path. The nearest paths are {nearest}."
+                )
+
+
+def _pattern(text: Any, specs: Any, mesh: Mesh, from_keras: bool) -> Pattern:
+    if isinstance(specs, keras.distribution.TensorLayout):
+        specs = specs.axes
+    try:
+        regex = re.compile(text)
+        layout = Layout(specs.specs if isinstance(specs, Layout) else specs, mesh)
+    except (re.error, TypeError, LayoutError) as error:
+        raise LayoutError(f"Cannot use the layout for {text!r}: {error}") from None
+    return Pattern(regex.pattern, regex, layout, from_keras)

@@ -1,0 +1,76 @@
+"""The partitioned functions that stand in for a model's train, test and predict functions."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_dtensor_rewrite.keras.distribution import Distribution
+from tf_dtensor_rewrite.report import Program
+from tf_dtensor_rewrite.runtime.function import Function
+from tf_dtensor_rewrite.runtime.resharding import relayout
+from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
+
+
+class Step:
+    """A function of one batch, partitioned. Like Keras's own, it returns ordinary tensors.
+
+    It is traced for each shape of batch, since only a dimension of known size can be sharded.
+    """
+
+    def __init__(
+        self, step: Callable[..., Any], distribution: Distribution, *, autograph: bool = False
+    ) -> None:
+        def split(tensor: Any) -> Any:
+            is_dense = isinstance(tensor, tf.Tensor)
+            layout = distribution.batch_layout(tuple(tensor.shape)) if is_dense else None
+            return relayout(tensor, layout) if layout else tensor
+
+        def on_batch(data: Any, *args: Any, **kwargs: Any) -> Any:
+            return step(tf.nest.map_structure(split, data), *args, **kwargs)
+
+        traced = tf.function(on_batch, autograph=autograph)
+        self._function = Function(traced, distribution.mesh, distribution.config)
+
+    def __call__(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        results = self._function(tf.nest.map_structure(_present, data), *args, **kwargs)
+        return tf.nest.map_structure(_whole, results)
+
+    def lower(self, data: Any, *args: Any, **kwargs: Any) -> Program:
+        """The plan for a call with these arguments."""
+        return self._function.lower(data, *args, **kwargs)
+
+
+def _present(item: Any) -> Any:
+    """Keras's datasets hold an empty Optional where the user passed None."""
+    return None if isinstance(item, tf.experimental.Optional) else item
+
+
+def _whole(item: Any) -> Any:
+    return item.whole() if isinstance(item, ShardedTensor) else item
+
+
+def over_iterator(step: Step, count: int) -> Callable[[Iterator[Any]], Any]:
+    """What `fit` and `evaluate` call: it runs up to `count` steps and returns the last logs."""
+
+    def run(iterator: Iterator[Any]) -> Any:
+        logs = [step(data) for data in itertools.islice(iterator, count)]
+        if not logs:
+            raise StopIteration
+        return logs[-1]
+
+    return run
+
+
+def over_batches(step: Step) -> Callable[[Sequence[Any]], Any]:
+    """What `predict` calls: it runs a step on each batch and joins the outputs."""
+
+    def run(batches: Sequence[Any]) -> Any:
+        first, *others = map(step, batches)
+        if not others:
+            return first
+        return keras.tree.map_structure(lambda *parts: keras.ops.concatenate(parts), first, *others)
+
+    return run

@@ -1,0 +1,115 @@
+"""Puts a sharded Variable behind a Keras variable: at its birth, or in place of a plain one."""
+
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.keras import keras_private
+from tf_dtensor_rewrite.keras.distribution import Distribution
+from tf_dtensor_rewrite.layouts import Layout, Shape
+from tf_dtensor_rewrite.runtime.function import Function
+from tf_dtensor_rewrite.runtime.resharding import relayout
+from tf_dtensor_rewrite.runtime.variable import Variable
+
+
+def distribution_of(layer: keras.Layer) -> Distribution | None:
+    """How a layer or a model is distributed, if any of its weights is."""
+    found = (getattr(weight, "distribution", None) for weight in layer.weights)
+    return next(filter(None, found), None)
+
+
+def layout_of(variable: Any) -> Layout | None:
+    """The layout of a Keras or TensorFlow variable, if it is sharded."""
+    held = keras_private.storage(variable) if isinstance(variable, keras.Variable) else variable
+    return held.layout if isinstance(held, Variable) else None
+
+
+def initialize(variable: keras.Variable, source: Any, layout: Layout) -> None:
+    """Gives a new Keras variable its first value, from an initializer or a tensor."""
+    dtype = keras_private.declared_dtype(variable)
+    with tf.init_scope():
+        if callable(source):
+            source = _initial_value(source, tuple(variable.shape), dtype, layout)
+        held = Variable(
+            source, layout, dtype=dtype, name=variable.name, trainable=variable.trainable
+        )
+    keras_private.set_storage(variable, held)
+
+
+def _initial_value(initializer: Any, shape: Shape, dtype: str, layout: Layout) -> Any:
+    """Keras's own initializers are traced once for each shape, not once for each variable."""
+    is_builtin = type(initializer).__module__.startswith("keras.")
+    settings = initializer.get_config() | {"seed": None} if is_builtin else {}
+    seed = getattr(initializer, "seed", 0)
+    is_simple = all(isinstance(v, int | float | str | None) for v in (seed, *settings.values()))
+    if not (is_builtin and is_simple and layout.mesh.devices):
+        return lambda: initializer(shape, dtype=dtype)
+    del settings["seed"]
+    draw = _partitioned_initializer(type(initializer), tuple(settings.items()), layout)
+    return draw(keras.ops.convert_to_tensor([seed, 0], "int64"), shape, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _partitioned_initializer(kind: Any, settings: tuple[Any, ...], layout: Layout) -> Function:
+    def draw(seed: tf.Tensor, shape: Shape, dtype: str) -> tf.Tensor:
+        seeded = {"seed": 0} if "seed" in kind.__init__.__code__.co_varnames else {}
+        initializer = kind(**dict(settings), **seeded)  # Without a seed it would draw one.
+        initializer.seed = _GivenSeed(seed)
+        return relayout(initializer(shape, dtype=dtype), layout)
+
+    return Function(tf.function(draw, autograph=False), layout.mesh, Config(fuse=False))
+
+
+class _GivenSeed(keras.random.SeedGenerator):
+    """Passes a traced seed to an initializer, which takes only an integer or a generator."""
+
+    def __init__(self, seed: tf.Tensor) -> None:
+        self._seed = seed
+
+    def next(self, ordered: bool = True) -> tf.Tensor:
+        return self._seed
+
+
+def shard_in_place(variables: Sequence[keras.Variable], layouts: Sequence[Layout]) -> None:
+    """Moves each variable's value onto the mesh. Those that share their storage go on doing so."""
+    sharers: dict[int, list[keras.Variable]] = {}
+    wanted: dict[int, Layout] = {}
+    for variable, layout in zip(variables, layouts, strict=True):
+        key = id(keras_private.storage(variable))
+        sharers.setdefault(key, []).append(variable)
+        wanted.setdefault(key, layout)
+    for key, group in sharers.items():
+        old = keras_private.storage(group[0])
+        if layout_of(old) == wanted[key]:
+            continue
+        new = Variable(old, wanted[key], name=group[0].name, trainable=old.trainable)
+        keras_private.take_identity(new, old)
+        for variable in group:
+            keras_private.set_storage(variable, new)
+        if not isinstance(old, Variable):
+            weakref.finalize(old, _empty, old.handle, old.dtype).atexit = False
+
+
+def _empty(handle: tf.Tensor, dtype: tf.DType) -> None:
+    """A function traced earlier would keep the whole value alive, and silently go on using it."""
+    with tf.init_scope():
+        tf.raw_ops.AssignVariableOp(resource=handle, value=tf.zeros([0] * 8, dtype))
+
+
+def shard_slots(optimizer: keras.Optimizer, weights: Iterable[keras.Variable]) -> None:
+    """Lays out the state that an optimizer already has. A slot is named after its weight."""
+    layouts = {(w.path.replace("/", "_"), tuple(w.shape)): layout_of(w) for w in weights}
+    slots, wanted = [], []
+    for slot in optimizer.variables:
+        name, layout = slot.name, None
+        while layout is None and (name := name.rpartition("_")[0]):
+            layout = layouts.get((name, tuple(slot.shape)))
+        if layout is not None:
+            slots.append(slot)
+            wanted.append(layout)
+    shard_in_place(slots, wanted)
