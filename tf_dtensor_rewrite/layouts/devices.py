@@ -42,8 +42,8 @@ def full_name(device: Any) -> str:
 
 
 def is_local(device: str) -> bool:
-    """Whether this process drives the device."""
-    return device.startswith("/job:localhost/")
+    """Whether this process drives the device. It drives all TPU cores, also remote ones."""
+    return ":TPU:" in device or device.startswith("/job:localhost/")
 
 
 def default_devices(count: int) -> list[str]:
@@ -60,7 +60,7 @@ def default_devices(count: int) -> list[str]:
 
 def check_present(devices: Iterable[str]) -> None:
     """Refuses devices that this process should drive but does not have."""
-    wanted = [device for device in devices if is_local(device)]
+    wanted = [device for device in devices if is_local(device) and ":TPU:" not in device]
     present = {full_name(device) for device in tf.config.list_logical_devices()}
     if missing := [device for device in wanted if device not in present]:
         raise MeshError(

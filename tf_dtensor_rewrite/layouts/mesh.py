@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.layouts import devices as device_names
+from tf_dtensor_rewrite.layouts.replicas import replica_devices
 
 Axes = tuple[str, ...]
 """Mesh axes, major first."""
@@ -44,7 +45,9 @@ class Mesh:
     ) -> None:
         self.axes: Mapping[str, int] = MappingProxyType(_checked_axes(axes))
         self.size = math.prod(self.axes.values())
-        if devices is None:
+        if strategy is not None:
+            devices = replica_devices(strategy, self.size, devices)
+        elif devices is None:
             devices = device_names.default_devices(self.size)
         names = () if devices is _ABSTRACT else _checked_devices(devices, self.size)
         if re.search(r"[|\n]", name):

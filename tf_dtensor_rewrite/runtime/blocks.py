@@ -1,37 +1,51 @@
 """Cuts a whole tensor into its devices' blocks, and joins them again, outside any program."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.layouts import Layout, Shape
+
+
+class Extent(NamedTuple):
+    """Where a block lies in the whole tensor, without its padding."""
+
+    begin: tuple[int, ...]
+    sizes: tuple[int, ...]
 
 
 def local_devices(layout: Layout) -> list[str]:
     return [layout.mesh.devices[index] for index in layout.mesh.local]
 
 
-def split(whole: tf.Tensor, layout: Layout, shape: Shape) -> list[tf.Tensor]:
+@functools.lru_cache(maxsize=1024)
+def extents(layout: Layout, shape: Shape) -> list[Extent]:
+    """The extent of each device's block, in mesh order."""
+    return [
+        Extent(tuple(cut.start for cut in box), tuple(cut.stop - cut.start for cut in box))
+        for box in layout.blocks(shape)
+    ]
+
+
+def place(layout: Layout, shape: Shape, fetch: Callable[[Extent], tf.Tensor]) -> list[tf.Tensor]:
     """The padded block of each local device. Replicas share one tensor, on the first of them."""
-    boxes, local = layout.blocks(shape), layout.local_shape(shape)
-    blocks: list[tf.Tensor] = []
-    for index, first in zip(layout.mesh.local, layout.first_holders()):
-        if first < len(blocks):
-            blocks.append(blocks[first])
-            continue
-        sizes = [cut.stop - cut.start for cut in boxes[index]]
-        block = (
-            tf.slice(whole, [cut.start for cut in boxes[index]], sizes) if layout.axes else whole
-        )
-        for dim, size in enumerate(local):
-            if sizes[dim] < size:
-                padding = tf.zeros(
-                    [*local[:dim], size - sizes[dim], *sizes[dim + 1 :]], whole.dtype
-                )
-                block = tf.concat([block, padding], dim)
-        with tf.device(layout.mesh.devices[index]):
-            blocks.append(tf.identity(block))
-    return blocks
+    mesh, local = layout.mesh, layout.local_shape(shape)
+    wanted = extents(layout, shape)
+    made: dict[Extent, tf.Tensor] = {}
+    for index in mesh.local:
+        if (extent := wanted[index]) not in made:
+            block = _pad(fetch(extent), extent.sizes, local)
+            with tf.device(mesh.devices[index]):
+                made[extent] = tf.identity(block)
+    return [made[wanted[index]] for index in mesh.local]
+
+
+def split(whole: tf.Tensor, layout: Layout, shape: Shape) -> list[tf.Tensor]:
+    """The padded block of each local device, cut from the whole."""
+    return place(layout, shape, lambda e: whole if e.sizes == shape else tf.slice(whole, *e))
 
 
 def trim(block: tf.Tensor, sizes: Sequence[int]) -> tf.Tensor:
@@ -40,9 +54,32 @@ def trim(block: tf.Tensor, sizes: Sequence[int]) -> tf.Tensor:
 
 
 def join(blocks: Sequence[tf.Tensor], layout: Layout, shape: Shape) -> tf.Tensor:
-    """The whole tensor, from the blocks of all devices."""
-    parts = [blocks[device] for device in layout.mesh.groups(layout.axes)[0]]
+    """The whole tensor, from the blocks of the local devices."""
+    parts = [blocks[place] for place in _one_holder_each(layout)]
     for dim, count in reversed(list(enumerate(layout.counts))):
         if count > 1:
             parts = [tf.concat(parts[i : i + count], dim) for i in range(0, len(parts), count)]
     return trim(parts[0], shape) if layout.axes else parts[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _one_holder_each(layout: Layout) -> list[int]:
+    """For each block, the place in `mesh.local` of the first device that holds it."""
+    held = layout.mesh.index(layout.axes)[list(layout.mesh.local)].tolist()
+    count = layout.mesh.count(layout.axes)
+    if len(set(held)) < count:
+        # Fetching the rest would hang unless every other process asked at the same moment.
+        raise MeshError(
+            f"This process holds {len(set(held))} of the {count} block(s) of a value in {layout}, "
+            "so it cannot read the whole. Read its own blocks with `.shards`, or let every process "
+            "call dr.copy_to_mesh(value, layout) with a replicated layout on a mesh of them all."
+        )
+    return [held.index(block) for block in range(count)]
+
+
+def _pad(block: tf.Tensor, sizes: Sequence[int], padded: Shape) -> tf.Tensor:
+    for dim, size in enumerate(padded):
+        if sizes[dim] < size:
+            zeros = tf.zeros([*padded[:dim], size - sizes[dim], *sizes[dim + 1 :]], block.dtype)
+            block = tf.concat([block, zeros], dim)
+    return block

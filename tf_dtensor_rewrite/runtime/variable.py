@@ -1,28 +1,29 @@
 """Variable: a tf.Variable that is held as one piece a device.
 
 It has a handle of the whole shape that is never initialised. A partitioned function traces it like
-any variable, and the rewrite puts the pieces in that handle's place. Anywhere else a read joins
-the pieces and an assignment splits its value.
+any variable, and the rewrite puts the pieces in that handle's place. A SavedModel does too, and
+gives the handle to a plain variable. Anywhere else a read joins the pieces and an assignment
+splits its value.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.graph.tf_private import BaseResourceVariable
 from tf_dtensor_rewrite.layouts import Layout
-from tf_dtensor_rewrite.runtime import blocks
+from tf_dtensor_rewrite.runtime import blocks, checkpoint
 from tf_dtensor_rewrite.runtime.context import is_partitioning
 from tf_dtensor_rewrite.runtime.function import function
-from tf_dtensor_rewrite.runtime.resharding import relayout, shard
-from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
+from tf_dtensor_rewrite.runtime.initial_value import initial_blocks
+from tf_dtensor_rewrite.runtime.resharding import shard
+from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
 from tf_dtensor_rewrite.runtime.tracing import VariablePieces, attach_pieces
 
 
@@ -36,6 +37,8 @@ class Variable(BaseResourceVariable):
         **options: As for tf.Variable: `constraint`, `synchronization`, `aggregation`.
     """
 
+    _variable_call = None  # tf.Variable's metaclass would take `layout` for `trainable`.
+
     def __init__(
         self,
         initial_value: Any,
@@ -46,27 +49,25 @@ class Variable(BaseResourceVariable):
         trainable: bool | None = None,
         **options: Any,
     ) -> None:
-        if tf.is_symbolic_tensor(initial_value):
-            initial_value = _static(initial_value)
+        name = "/".join(filter(None, [tf.get_current_name_scope(), name or "Variable"]))
         with tf.init_scope(), tf_private.record.stop_recording():
-            spec, initial = _initial(initial_value, Layout.convert(layout), dtype)
+            initial = initial_blocks(initial_value, Layout.convert(layout), dtype)
             pieces = []
-            for device, block in zip(blocks.local_devices(spec.layout), initial):
+            for device, block in zip(blocks.local_devices(initial.layout), initial.blocks):
                 with tf.device(device):
-                    pieces.append(_new_handle(spec.dtype, block.shape))
+                    pieces.append(_new_handle(initial.dtype, block.shape))
                     tf.raw_ops.AssignVariableOp(resource=pieces[-1], value=block)
-            handle = _new_handle(spec.dtype, spec.shape)
-        name = name or "Variable"
+            handle = _new_handle(initial.dtype, initial.shape)
         super().__init__(
             trainable=trainable,
-            shape=spec.shape,
-            dtype=spec.dtype,
+            shape=initial.shape,
+            dtype=initial.dtype,
             handle=handle,
             handle_name=name,
-            unique_id=f"{name}_{id(self)}",
+            unique_id=f"{name}_{handle._id}",
             **options,
         )
-        self._held = VariablePieces(name, spec, pieces, weakref.ref(self))
+        self._held = VariablePieces(name, initial.spec, pieces, weakref.ref(self))
         attach_pieces(handle, self._held)
 
     @property
@@ -81,75 +82,118 @@ class Variable(BaseResourceVariable):
     def read_sharded(self) -> ShardedTensor:
         """The present value, as it lies."""
         self.layout.mesh.check_runnable()
-        reads = [
-            tf.raw_ops.ReadVariableOp(resource=h, dtype=self.dtype) for h in self._held.handles
-        ]
-        return ShardedTensor(self._held.spec, reads)
+        places = range(len(self._held.handles))
+        return ShardedTensor(self._held.spec, list(map(self.read_block, places)))
+
+    def read_block(self, place: int) -> tf.Tensor:
+        """The padded block of one of this process's devices."""
+        return tf.raw_ops.ReadVariableOp(resource=self._held.handles[place], dtype=self.dtype)
+
+    def assign_blocks(
+        self, padded: Sequence[tf.Tensor], op: Callable[..., Any] = tf.raw_ops.AssignVariableOp
+    ) -> tf.Operation | None:
+        """Updates each of this process's devices with its own block."""
+        pairs = zip(self._held.handles, padded, strict=True)
+        updates = [op(resource=handle, value=block) for handle, block in pairs]
+        return None if tf.executing_eagerly() else tf.group(updates)
 
     def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
-        if is_partitioning():
+        if _is_traced_whole():
             return super()._read_variable_op()
+
+        @tf.custom_gradient  # Tapes watch the handle, so the gradient goes there.
+        def read(handle: tf.Tensor) -> Any:
+            return self.read_sharded().whole(), lambda upstream: upstream
+
         tf_private.variable_accessed(self)
+        return read(self.handle)
+
+    def sparse_read(self, indices: Any, name: Any = None) -> tf.Tensor:
+        if _is_traced_whole():
+            return super().sparse_read(indices, name)
+        return tf.gather(self.value(), indices, name=name)
+
+    def gather_nd(self, indices: Any, name: Any = None) -> tf.Tensor:
+        if _is_traced_whole():
+            return super().gather_nd(indices, name)
+        return tf.gather_nd(self.value(), indices, name=name)
+
+    def is_initialized(self, name: Any = None) -> tf.Tensor:
+        return tf.constant(True)
+
+    def assign(
+        self, value: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
+    ) -> Any:
+        return self._update(super().assign, tf.raw_ops.AssignVariableOp, value, read_value)
+
+    def assign_add(
+        self, delta: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
+    ) -> Any:
+        return self._update(super().assign_add, tf.raw_ops.AssignAddVariableOp, delta, read_value)
+
+    def assign_sub(
+        self, delta: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
+    ) -> Any:
+        return self._update(super().assign_sub, tf.raw_ops.AssignSubVariableOp, delta, read_value)
+
+    def _update(
+        self, plain: Callable[..., Any], op: Callable[..., Any], value: Any, read_value: bool
+    ) -> Any:
+        if _is_traced_whole():
+            return plain(value, read_value=read_value)
         with tf_private.record.stop_recording():
-            whole = self.read_sharded().whole()
-        tf_private.record.record_operation("ReadVariableOp", [whole], [self.handle], lambda g: [g])
-        return whole
+            done = self.assign_blocks(self._blocks_of(value), op)
+        return self if read_value else done
 
-    def _update(self, method: str, op: Callable[..., Any], value: Any, read_value: bool) -> Any:
-        if is_partitioning():
-            getattr(super(), method)(value, read_value=False)
-        else:
-            for handle, block in zip(self._held.handles, self._blocks_of(value)):
-                op(resource=handle, value=block)
-        return self if read_value else None
-
-    def _blocks_of(self, value: Any) -> list[tf.Tensor]:
+    def _blocks_of(self, value: Any) -> Sequence[tf.Tensor]:
+        self.layout.mesh.check_runnable()
         stays_sharded = isinstance(value, ShardedTensor | Variable) and tf.executing_eagerly()
         if not stays_sharded:
             value = tf.convert_to_tensor(value, self.dtype)
         if not self.shape.is_compatible_with(value.shape) or value.dtype != self.dtype:
             raise ValueError(
-                f"Cannot assign {value.dtype.name}{list(value.shape)} to the variable "
-                f"{self.name!r}, which is {self.dtype.name}{list(self.shape)}."
+                f"Cannot assign a {value.dtype.name} value of shape {value.shape} to the variable "
+                f"{self.name!r}, which is {self.dtype.name} of shape {self.shape}."
             )
-        self.layout.mesh.check_runnable()
         if stays_sharded:
-            return list(shard(value, self.layout).blocks)
-        return blocks.split(tf.ensure_shape(value, self.shape), self.layout, tuple(self.shape))
+            return shard(value, self.layout).blocks
+        if not value.shape.is_fully_defined():
+            value = tf.ensure_shape(value, self.shape)
+        return blocks.split(value, self.layout, tuple(self.shape))
 
-    def assign(
-        self, value: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
-    ) -> Any:
-        return self._update("assign", tf.raw_ops.AssignVariableOp, value, read_value)
+    def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:
+        return {"VARIABLE_VALUE": functools.partial(checkpoint.saveable, self)}
 
-    def assign_add(
-        self, delta: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
-    ) -> Any:
-        return self._update("assign_add", tf.raw_ops.AssignAddVariableOp, delta, read_value)
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        """The snapshot that an asynchronous checkpoint writes. It stays sharded."""
+        if self in object_map:
+            object_map[self].assign(self)
+        else:
+            object_map[self] = self._constructor()(self)
 
-    def assign_sub(
-        self, delta: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
-    ) -> Any:
-        return self._update("assign_sub", tf.raw_ops.AssignSubVariableOp, delta, read_value)
+    def __tf_tracing_type__(self, context: Any) -> Any:
+        spec = super().__tf_tracing_type__(context)
+        if not _is_traced_whole():  # The trace captures these pieces: no other variable may use it.
+            spec.alias_id = -1 - self.handle._id
+            context.add_placeholder(spec.alias_id, self)
+        return spec
 
-    def sparse_read(self, indices: Any, name: Any = None) -> tf.Tensor:
-        return (
-            super().sparse_read(indices) if is_partitioning() else tf.gather(self.value(), indices)
+    def _constructor(self) -> Callable[[Any], Variable]:
+        return functools.partial(
+            Variable,
+            layout=self.layout,
+            name=self._held.name,
+            trainable=self.trainable,
+            constraint=self.constraint,
+            synchronization=self.synchronization,
+            aggregation=self.aggregation,
         )
-
-    def gather_nd(self, indices: Any, name: Any = None) -> tf.Tensor:
-        return (
-            super().gather_nd(indices) if is_partitioning() else tf.gather_nd(self.value(), indices)
-        )
-
-    def is_initialized(self, name: Any = None) -> tf.Tensor:
-        return tf.constant(True)
-
-    def _lazy_read(self, op: Any) -> Variable:
-        return self
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Variable:
-        return Variable(self, self.layout, name=self._held.name, trainable=self.trainable)
+        return self._constructor()(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._constructor(), (self.read_value(),)
 
     def __repr__(self) -> str:
         return (
@@ -157,8 +201,19 @@ class Variable(BaseResourceVariable):
         )
 
 
-def _partition_method(name: str) -> None:
-    """Makes a sparse update work eagerly, by running it as a partitioned function."""
+def _is_traced_whole() -> bool:
+    """Whether the handle will come to stand for the variable in the graph being traced."""
+    return not tf.executing_eagerly() and (is_partitioning() or tf_private.in_save_context())
+
+
+def _new_handle(dtype: tf.DType, shape: tf.TensorShape) -> tf.Tensor:
+    handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=tf_private.ANONYMOUS)
+    tf_private.set_handle_content(handle, dtype, shape)
+    return handle
+
+
+def _sparse_update(name: str) -> Callable[..., Any]:
+    """A method that runs as a partitioned function, or in a plain trace on a whole copy."""
     plain = getattr(BaseResourceVariable, name)
 
     @function
@@ -166,49 +221,20 @@ def _partition_method(name: str) -> None:
         plain(variable, *args, **kwargs)
 
     @functools.wraps(plain)
-    def method(self: Variable, *args: Any, **kwargs: Any) -> Variable:
-        if not tf.executing_eagerly() and not is_partitioning():
-            raise UnsupportedError(
-                f"{name} on the sharded variable {self.name!r} cannot run in a plain tf.function. "
-                "Wrap the function in dr.function."
-            )
-        partitioned(self, args, kwargs)
-        return self
+    def method(self: Variable, *args: Any, **kwargs: Any) -> Any:
+        if _is_traced_whole():
+            return plain(self, *args, **kwargs)
+        if tf.executing_eagerly():
+            partitioned(self, args, kwargs)
+            return self
+        handle = _new_handle(self.dtype, self.shape)
+        whole = BaseResourceVariable(False, self.shape, self.dtype, handle)
+        whole.assign(self)
+        return self.assign(plain(whole, *args, **kwargs))
 
-    setattr(Variable, name, method)
+    return method
 
 
 for _name in vars(BaseResourceVariable):
     if "scatter" in _name or _name == "_strided_slice_assign":
-        _partition_method(_name)
-
-
-def _initial(value: Any, layout: Layout, dtype: Any) -> tuple[TensorSpec, list[tf.Tensor]]:
-    """The type and the blocks of an initial value. On an abstract mesh there are no blocks."""
-    if callable(value):
-        make = function(
-            lambda: relayout(tf.convert_to_tensor(value(), dtype), layout), mesh=layout.mesh
-        )
-        value = make() if layout.mesh.devices else make.result_specs()
-    elif dtype is not None and getattr(value, "dtype", None) != tf.as_dtype(dtype):
-        value = tf.convert_to_tensor(value, dtype)
-    if not layout.mesh.devices:
-        value = value if hasattr(value, "shape") else tf.convert_to_tensor(value)
-        return TensorSpec(value.shape, value.dtype, layout), []
-    sharded = shard(value, layout)
-    return sharded.spec, list(sharded.blocks)
-
-
-def _static(tensor: tf.Tensor) -> Any:
-    if (value := tf.get_static_value(tensor)) is None:
-        raise UnsupportedError(
-            "A sharded variable made during a trace cannot start from a traced tensor. Pass a "
-            "function that makes the value: dr.Variable(lambda: ..., layout)."
-        )
-    return value
-
-
-def _new_handle(dtype: tf.DType, shape: tf.TensorShape) -> tf.Tensor:
-    handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=tf_private.ANONYMOUS)
-    tf_private.set_handle_content(handle, dtype, shape)
-    return handle
+        setattr(Variable, _name, _sparse_update(_name))
