@@ -1,5 +1,8 @@
 """Partitions ordinary TensorFlow functions over a mesh of devices by rewriting their graphs."""
 
+import importlib
+from types import ModuleType
+
 from tf_dtensor_rewrite import grappler_like
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import LayoutError, MeshError, UnsupportedError
@@ -32,3 +35,10 @@ __all__ = [
     "relayout",
     "shard",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports `dr.keras` when it is first used, since that hooks Keras."""
+    if name == "keras":
+        return importlib.import_module("tf_dtensor_rewrite.keras")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
