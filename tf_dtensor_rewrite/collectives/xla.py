@@ -1,0 +1,141 @@
+"""The back end for TPUs: XLA's cross-replica ops, in one program that every replica runs.
+
+A replica's id is its position in the mesh. TensorFlow has ops for some of the collectives, on some
+dtypes; the others are one line of StableHLO in an XlaCallModule. `CollectiveReduceV2` is no option,
+because XLA ignores its groups.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_dtensor_rewrite.collectives import abstract
+from tf_dtensor_rewrite.collectives.local import LocalBackend
+from tf_dtensor_rewrite.graph import Builder, Node, Value, attrs
+
+_NATIVELY_REDUCED = (tf.float16, tf.bfloat16, tf.float32, tf.int32, tf.uint32)
+_REDUCERS = {"Add": "add", "Mul": "multiply", "Max": "maximum", "Min": "minimum"}
+_REDUCERS |= {"Any": "or", "All": "and"}
+_ELEMENTS = {tf.bool: "i1", tf.bfloat16: "bf16"}
+_ELEMENTS |= {tf.complex64: "complex<f32>", tf.complex128: "complex<f64>"}
+
+
+class XlaBackend(LocalBackend):
+    """Lowers a program that has a TPU mesh. What stays on the host uses plain graph edges.
+
+    Attributes:
+        on_host: Whether the host's CPU stands in for the cores, and nothing is compiled.
+    """
+
+    def __init__(self, *, on_host: bool = False) -> None:
+        super().__init__()
+        self.on_host = self.shares_replicas = on_host
+
+    def send(self, b: Builder, value: Value, sender: str, receiver: str) -> Value:
+        return value  # TensorFlow's runtime carries an edge to a core, and between a pod's hosts.
+
+
+def lookup(b: Builder, table: Sequence[Any] | np.ndarray) -> Value:
+    """The running replica's row of a table of integers."""
+    rows = np.asarray(table, np.int32)
+    if (rows == rows[0]).all():
+        return b.const(rows[0])
+    return b.GatherV2(rows, b.XlaReplicaId(), 0)
+
+
+def dynamic_slice(b: Builder, value: Value, starts: np.ndarray, shape: Sequence[int]) -> Value:
+    """A part of one shape, which each replica takes from its own row of `starts`."""
+    if value.shape == tuple(shape):
+        return value
+    part = b.XlaDynamicSlice(value, lookup(b, starts), list(shape))
+    part.shape = tuple(shape)
+    return part
+
+
+def collective(b: Builder, node: Node) -> Value:
+    """Lowers an abstract collective, or an all-scatter."""
+    assert node.mesh is not None
+    value, result, axes = node.inputs[0], node.output, tuple(node.attrs["_axes"])
+    join, split, groups = node.attrs.get("_join"), node.attrs.get("_split"), node.mesh.groups(axes)
+    if not value.size:
+        return b.Reshape(value, list(result.sizes))
+    if node.op == abstract.ALL_SCATTER:
+        starts = np.zeros((node.mesh.size, value.rank), np.int32)
+        starts[:, split] = node.mesh.index(axes) * result.sizes[split]
+        return dynamic_slice(b, value, starts, result.sizes)
+    if node.op == abstract.ALL_GATHER:
+        return _stablehlo(
+            b, "all_gather", value, result, replica_groups=groups, all_gather_dim=join
+        )
+    if node.op == abstract.ALL_TO_ALL:
+        dims = {"split_dimension": split, "concat_dimension": join, "split_count": groups.shape[1]}
+        return _stablehlo(b, "all_to_all", value, result, replica_groups=groups, **dims)
+    return _reduce(b, value, result, groups, node.attrs["reduce_op"], split)
+
+
+def permute(b: Builder, value: Value, pairs: Sequence[tuple[int, int]]) -> Value:
+    """Sends a value along (sender, receiver) pairs. A replica that receives nothing gets zeros."""
+    return _stablehlo(b, "collective_permute", value, value, source_target_pairs=np.array(pairs))
+
+
+def _reduce(
+    b: Builder, value: Value, result: Value, groups: np.ndarray, reduction: str, split: int | None
+) -> Value:
+    """An all-reduce, or with a dimension to split a reduce-scatter."""
+    if value.dtype in _NATIVELY_REDUCED:
+        given = {"T": value.dtype, "reduce_op": reduction}
+        op, inputs = "XlaReduceScatter", [value, b.const(groups)]
+        if split is None:
+            op, given["mode"] = "XlaAllReduce", "CrossReplica"
+        else:
+            inputs.append(b.const(split))
+        return b.add(op, inputs, given, [result.like()]).output
+    scalar = _type(Value(value.dtype, ()))
+    body = f"""({{
+      ^bb0(%a: {scalar}, %b: {scalar}):
+        %c = stablehlo.{_REDUCERS[reduction]} %a, %b : {scalar}
+        stablehlo.return %c : {scalar}
+    }})"""
+    op, dims = (
+        ("all_reduce", {}) if split is None else ("reduce_scatter", {"scatter_dimension": split})
+    )
+    return _stablehlo(b, op, value, result, body, replica_groups=groups, **dims)
+
+
+def _stablehlo(
+    b: Builder, op: str, value: Value, like: Value, body: str = "", **given: Any
+) -> Value:
+    """Calls a module that holds one StableHLO op."""
+    settings = ", ".join(f"{name} = {_attribute(setting)}" for name, setting in given.items())
+    operand, result = _type(value), _type(like)
+    module = f"""module @{op} {{
+      func.func public @main(%x: {operand}) -> {result} {{
+        %y = "stablehlo.{op}"(%x) {body} {{{settings}}} : ({operand}) -> {result}
+        return %y : {result}
+      }}
+    }}"""
+    call = attrs.defaults("XlaCallModule") | {
+        "module": module,
+        "version": 9,
+        "platforms": ("TPU",),
+        "disabled_checks": ("platform",),  # The module suits any of XLA's platforms.
+        "Tin": (value.dtype,),
+        "Tout": (like.dtype,),
+        "Sout": (tf.TensorShape(like.shape),),
+    }
+    return b.add("XlaCallModule", [value], call, [like.like()]).output
+
+
+def _attribute(setting: int | np.ndarray) -> str:
+    if isinstance(setting, np.ndarray):
+        return f"dense<{setting.tolist()}> : {_type(Value(tf.int64, setting.shape))}"
+    return f"{setting} : i64"
+
+
+def _type(value: Value) -> str:
+    dtype = value.dtype
+    kind = "f" if dtype.is_floating else "ui" if dtype.is_unsigned else "i"
+    element = _ELEMENTS.get(dtype, f"{kind}{8 * dtype.size}")
+    return f"tensor<{''.join(f'{size}x' for size in value.sizes)}{element}>"

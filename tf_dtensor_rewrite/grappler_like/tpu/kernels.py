@@ -1,0 +1,82 @@
+"""Refuses what a TPU cannot run while the program is lowered, not when XLA compiles it."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.collectives import abstract
+from tf_dtensor_rewrite.errors import UnsupportedError
+from tf_dtensor_rewrite.graph import Graph, Node, tf_private
+from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX
+from tf_dtensor_rewrite.grappler_like.tpu.stages import CHECKS, cores_of, uses_host_resource
+
+_MOVES = {*abstract.KINDS, abstract.ALL_SCATTER}
+_ON_A_CPU = "Run it outside the function, or on a CPU mesh by way of dr.copy_to_mesh."
+
+
+def check_kernels(program: Graph) -> Graph:
+    for node in program.walk():
+        if node.mesh is None or node.mesh.device_type != "TPU" or uses_host_resource(node):
+            continue
+        if problem := next(_problems(node), None):
+            raise UnsupportedError(f"{node.origin} cannot run on a TPU: {problem}")
+    return program
+
+
+def _problems(node: Node) -> Iterator[str]:
+    if node.regions or node.op in (BLOCK_INDEX, "Const", *CHECKS):
+        return
+    if node.op not in _MOVES:
+        yield from _missing_kernel(node.op, node.attrs)
+    elif cores_of(node) and not node.output.is_static:
+        yield (
+            f"a value of shape {node.output.shape} moves between cores, and XLA's collectives need "
+            "every size. Give it a static shape, with a mask in place of a selection."
+        )
+    for value in node.outputs:  # Some ops have a dtype that no attribute names.
+        if value.dtype not in _dtypes():
+            yield f"it makes {value.dtype.name} values, which a TPU cannot hold. {_ON_A_CPU}"
+    if node.op == "EmptyTensorList" and node.inputs[1].tolist() == -1:
+        yield "XLA needs a bound on a loop that is differentiated. Set its `maximum_iterations`."
+
+
+def _missing_kernel(op: str, attrs: dict[str, Any]) -> Iterator[str]:
+    misfits = [_misfits(constraints, attrs) for constraints in _kernels(op)]
+    if not misfits:
+        yield f"{op} has no TPU kernel. {_ON_A_CPU}"
+    elif all(misfits):
+        yield f"{op} has no TPU kernel for {min(misfits, key=len)[0].name}. Use another dtype."
+
+
+def _misfits(constraints: dict[str, set[tf.DType]], attrs: dict[str, Any]) -> list[tf.DType]:
+    """The dtypes among an op's attributes that a kernel does not take."""
+    return [
+        dtype
+        for name, allowed in constraints.items()
+        for dtype in tf.nest.flatten(attrs.get(name, ()))
+        if dtype not in allowed
+    ]
+
+
+@functools.cache
+def _kernels(op: str) -> list[dict[str, set[tf.DType]]]:
+    """The dtypes that each of an op's kernels takes, by attribute."""
+    return [
+        {c.name: set(map(tf.as_dtype, c.allowed_values.list.type)) for c in kernel.constraint}
+        for kernel in tf_private.kernels_of(op)
+        if kernel.device_type == _compiler()
+    ]
+
+
+@functools.cache
+def _compiler() -> str:
+    """Only tensorflow-tpu lists a TPU's kernels. XLA's for the CPU are nearly the same."""
+    known = {kernel.device_type for kernel in tf_private.kernels_of("Const")}
+    return "XLA_TPU_JIT" if "XLA_TPU_JIT" in known else "XLA_CPU_JIT"
+
+
+@functools.cache
+def _dtypes() -> set[tf.DType]:
+    return _kernels("Const")[0]["dtype"] - {tf.string} | {tf.resource, tf.variant}
