@@ -1,28 +1,69 @@
 """The options of the pipeline."""
 
 import dataclasses
-from typing import Literal, get_args
+import numbers
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, get_args
 
 Collectives = Literal["auto", "local", "raw_ops", "xla"]
 Uneven = Literal["pad", "error"]
 
+_BF16_VARIABLE = "DTENSOR_REDUCE_IN_BFLOAT16_MAX_GROUP_SIZE"
+
+
+def _default_bf16_max_group_size() -> int:
+    text = os.environ.get(_BF16_VARIABLE, "").strip() or "8"
+    if not text.isdecimal():
+        raise ValueError(f"{_BF16_VARIABLE} is {text!r}; set it to a number of devices, as 8.")
+    return int(text)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """How a function is partitioned. No option changes what it computes.
+    """How a function is partitioned. No option changes what it computes, but for rounding.
 
     Attributes:
         collectives: The back end. "auto" takes "local" for the CPUs of one process, "xla" for
             TPUs, and "raw_ops" otherwise.
         fuse: Whether to hand clusters of ops to XLA where that is faster.
         uneven: Whether a size that its shard count does not divide is padded or refused.
+        bf16_max_group_size: The most devices that add bfloat16 values without going to float32.
+            By default DTENSOR_REDUCE_IN_BFLOAT16_MAX_GROUP_SIZE, or else 8.
+        oplist: Op types whose chains are outlined into functions, as a sequence or "AddV2,Sub".
+        cluster_policy: Proposes clusters to outline: takes a graph, and yields lists of its nodes.
+        compile_clusters: Whether XLA compiles the clusters of `oplist` and `cluster_policy`.
+        after_pass: Called with the name of each pass and the graph that it made, which it must
+            not change.
     """
 
     collectives: Collectives = "auto"
     fuse: bool = True
     uneven: Uneven = "pad"
+    bf16_max_group_size: int = dataclasses.field(default_factory=_default_bf16_max_group_size)
+    oplist: str | Sequence[str] = ()
+    cluster_policy: Callable[[Any], Iterable[Sequence[Any]]] | None = None
+    compile_clusters: bool = False
+    after_pass: Callable[[str, Any], object] | None = None
 
     def __post_init__(self) -> None:
         for field, choices in (("collectives", Collectives), ("uneven", Uneven)):
-            if (value := getattr(self, field)) not in get_args(choices):
-                raise ValueError(f"Config.{field} is {value!r}; choose from {get_args(choices)}.")
+            known = get_args(choices)
+            self._require(field, getattr(self, field) in known, f"choose from {known}")
+        for field in ("fuse", "compile_clusters"):
+            self._require(field, getattr(self, field) in (True, False), "give True or False")
+        for field in ("cluster_policy", "after_pass"):
+            value = getattr(self, field)
+            self._require(field, value is None or callable(value), "give a function or None")
+        size = self.bf16_max_group_size
+        is_count = isinstance(size, numbers.Integral) and not isinstance(size, bool) and size >= 0
+        self._require("bf16_max_group_size", is_count, "give a number of devices, as 8")
+        names = self.oplist.split(",") if isinstance(self.oplist, str) else self.oplist
+        are_names = isinstance(names, Sequence) and all(isinstance(name, str) for name in names)
+        self._require("oplist", are_names, "give op types, as ('AddV2', 'Sub')")
+        types = tuple(name.strip().removeprefix("tf.") for name in names if name.strip())
+        object.__setattr__(self, "oplist", types)
+
+    def _require(self, field: str, holds: bool, advice: str) -> None:
+        if not holds:
+            raise ValueError(f"Config.{field} is {getattr(self, field)!r}; {advice}.")

@@ -10,10 +10,18 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import attrs as attr_values
 from tf_dtensor_rewrite.graph import ops
-from tf_dtensor_rewrite.graph.importer import region_attrs
+from tf_dtensor_rewrite.graph.importer import (
+    ANNOTATION_OPS,
+    COPY,
+    COPY_LIKE,
+    NATIVE,
+    RELAYOUT,
+    region_attrs,
+)
 from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
 from tf_dtensor_rewrite.graph.ir import CALLS, LOOPS, Graph, Node, Value
 from tf_dtensor_rewrite.graph.tf_private import FunctionDef, GraphDef, NodeDef
+from tf_dtensor_rewrite.layouts import Layout
 
 _PRODUCER = tf.version.GRAPH_DEF_VERSION
 
@@ -58,6 +66,7 @@ class _Writer:
         self.opaque, self.prefix, self.annotate = graph.library, prefix, annotate
         self.functions: dict[str, FunctionDef] = {}
         self.written: dict[Graph, str] = {}
+        self.scope: tuple[object, set[str]] = None, set()
 
     def function(self, graph: Graph) -> str:
         """Adds a graph to the library, once, and returns its name there."""
@@ -95,7 +104,10 @@ class _Writer:
     ) -> None:
         attrs = node.attrs | _region_types(node) if node.regions else node.attrs
         attrs = attrs | _annotations(node) if self.annotate else attrs
-        template, callees = _template(node.op, tuple(attrs.items()))
+        op, attrs = _spelling(node, attrs)
+        if "_class" in attrs:
+            attrs = attrs | {"_class": self._colocations(attrs["_class"], names)}
+        template, callees = _template(op, tuple(attrs.items()))
         proto.MergeFromString(template)
         proto.name, proto.device = names[node], node.device
         proto.input.extend(map(reference, node.inputs))
@@ -112,6 +124,12 @@ class _Writer:
             for name, region in zip(region_attrs(node.op), node.regions):
                 proto.attr[name].func.name = self.function(region)
 
+    def _colocations(self, groups: Sequence[str], names: dict[Any, str]) -> tuple[str, ...]:
+        """Leaves out the ops that are gone: TensorFlow refuses to colocate with one."""
+        if self.scope[0] is not names:
+            self.scope = names, {f"loc:@{name}" for name in names.values()}
+        return tuple(group for group in groups if group in self.scope[1])
+
     def _keep(self, name: str) -> None:
         """Carries over a function that no pass has looked into, with those that it calls."""
         if name in self.opaque and name not in self.functions:
@@ -119,6 +137,25 @@ class _Writer:
                 for callee in (proto.op, *_callees(proto)):
                     self._keep(callee)
             self.functions[name] = self.opaque[name]
+
+
+def _spelling(node: Node, attrs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The op to write. An annotation becomes a marked Identity, which stock TensorFlow can run."""
+    if node.op not in ANNOTATION_OPS:
+        return node.op, attrs
+    if NATIVE in attrs:
+        return node.op, {name: value for name, value in attrs.items() if name != NATIVE}
+    private = {k: v for k, v in attrs.items() if k[0] == "_" and k != "_same_mesh"}
+    dtypes = tuple(value.dtype for value in node.inputs)
+    if len(dtypes) > 1:
+        if "_output_shapes" in private:
+            private["_output_shapes"] = _shapes([node.output, node.inputs[1]])
+        return "IdentityN", private | {"T": dtypes, COPY_LIKE: True}
+    layout = attrs.get("layout") or Layout.replicated(attrs["mesh"], node.output.rank)
+    return "Identity", private | {
+        "T": dtypes[0],
+        RELAYOUT if "_same_mesh" in attrs else COPY: layout,
+    }
 
 
 @functools.lru_cache(maxsize=1 << 13)
@@ -204,7 +241,8 @@ def _fetches(graph: Graph, outputs: Sequence[str] | None) -> list[Node]:
         op, attrs = ("IdentityN", {"T": dtypes}) if dtypes[1:] else ("Identity", {"T": dtypes[0]})
         copies = [Value(v.dtype, v.shape, v.content, layout=v.layout) for v in inputs]
         device = inputs[0].node.device if inputs[0].node else ""
-        fetches.append(Node(op, inputs, attrs, copies, name, device, controls=waits))
+        mesh = inputs[0].layout.mesh if inputs[0].layout else None
+        fetches.append(Node(op, inputs, attrs, copies, name, device, mesh, controls=waits))
     for name in (name.lstrip("^") for name in names if name not in tensors):
         if name not in present:
             fetches.append(Node("NoOp", [], {}, [], name, controls=tuple(graph.targets)))

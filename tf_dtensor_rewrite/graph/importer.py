@@ -19,6 +19,10 @@ MAX_NESTING = 100
 RELAYOUT, COPY, COPY_LIKE = "_relayout", "_copy_to_mesh", "_copy_like"
 """Attributes that mark an Identity as an annotation, so that stock TensorFlow can still run it."""
 
+NATIVE = "_native"
+"""Marks an annotation that came as one of DTensor's own ops, so that it is written back as one."""
+
+ANNOTATION_OPS = frozenset({"Relayout", "RelayoutLike", "CopyToMesh", "CopyToMeshGrad"})
 _LAYOUT_OPS = ("Relayout", "CopyToMesh", "DTensor")
 _LAYOUT_ATTRS = {"layout": Layout, "input_layout": Layout, "output_layout": Layout, "mesh": Mesh}
 
@@ -172,10 +176,24 @@ def _read_annotation(op: str, attrs: dict[str, Any]) -> str:
         op, attrs["layout"] = "Relayout", attrs.pop(COPY)
     elif attrs.pop(COPY_LIKE, False):
         op, attrs["T"] = "CopyToMeshGrad", attrs["T"][0]
+    elif op in ANNOTATION_OPS:
+        op, attrs[NATIVE] = _modernise(op, attrs), True
     if op.startswith(_LAYOUT_OPS):
         for name in _LAYOUT_ATTRS.keys() & attrs.keys():
             attrs[name] = _LAYOUT_ATTRS[name].from_string(attrs[name])  # type: ignore[attr-defined]
     return op
+
+
+def _modernise(op: str, attrs: dict[str, Any]) -> str:
+    """Reads a CopyToMesh that names a layout, as older graphs do, as the Relayout that it is."""
+    attrs.pop("reference_layout", None)
+    if op != "CopyToMesh" or not (attrs.get("layout") or attrs.get("_layout")):
+        return op
+    layout = attrs.get("layout") or attrs["_layout"]
+    attrs["layout"] = layout if isinstance(layout, str) else layout[0]
+    attrs.pop("mesh", None)
+    attrs.pop("source_layout", None)
+    return "Relayout"
 
 
 def _read_types(outputs: list[Value], attrs: dict[str, Any]) -> None:
@@ -193,7 +211,7 @@ def _read_types(outputs: list[Value], attrs: dict[str, Any]) -> None:
             value.shape = merge_shapes(shape_of(attrs["shape"]), value.shape)
     layouts = attrs.pop("_layout", ())
     for value, text in zip(outputs, [layouts] if isinstance(layouts, str) else layouts):
-        value.layout = Layout.from_string(text) if text else None
+        value.layout = Layout.from_string(text) if text not in ("", "empty_layout") else None
 
 
 def _node_name(reference: str) -> str:

@@ -18,13 +18,14 @@ _Meshes = dict[Value, Mesh]
 
 
 def assign_meshes(graph: Graph, default: Mesh | None = None) -> Graph:
-    """Sets each node's mesh, and gives each value the replicated layout on its mesh."""
+    """Sets each node's mesh, and gives each value that has no layout the replicated one."""
     bound = {value: value.layout.mesh for value in graph.params if value.layout}
     _bind(graph, bound)
     if (default := default or next(iter(bound.values()), None)) is None:
         raise MeshError(
             "The function has no mesh: none of its arguments or variables is sharded. Pass a "
-            "sharded value, or name one with dr.function(..., mesh=mesh)."
+            "sharded value, or name one with dr.function(..., mesh=mesh). In a GraphDef, give an "
+            "op a layout or a `_mesh` attribute."
         )
     b = Builder(graph.nodes)  # Every result needs an op, or a layout, to put it on a mesh.
     graph.results = [v if v.node or v.layout else b.Identity(v) for v in graph.results]
@@ -46,11 +47,18 @@ def _bind(graph: Graph, bound: _Meshes) -> None:
             _bind_regions(node, bound)
             continue
         meshes = [bound.get(value) for value in node.inputs]
+        if node.op == "IdentityN":  # Its ports have nothing to do with one another.
+            bound.update((value, mesh) for value, mesh in zip(node.outputs, meshes) if mesh)
+            continue
+        # A GraphDef may say where an op runs, in its `_mesh` or its `_layout`.
+        stated = [node.mesh, *(value.layout.mesh for value in node.outputs if value.layout)]
         if node.op in LIKES:
-            meshes = [meshes[1] or meshes[0]]
+            meshes = [meshes[1] or next(filter(None, stated), meshes[0])]
         elif node.op in ANNOTATIONS and (layout := pinned_layout(node)):
             meshes = [*meshes, layout.mesh] if node.attrs.get("_same_mesh") else [layout.mesh]
-        node.mesh = _common(node, meshes) or node.mesh
+        else:
+            meshes += stated
+        node.mesh = _common(node, meshes)
         if node.mesh:
             bound.update(dict.fromkeys(node.outputs, node.mesh))
 
@@ -87,8 +95,10 @@ def _settle(graph: Graph, meshes: _Meshes, default: Mesh) -> None:
     wanted: _Meshes = {}
 
     def place(value: Value, mesh: Mesh) -> None:
-        if not value.is_resource:  # A variable has its own layout, or lies outside every mesh.
-            value.layout = Layout.replicated(meshes.get(value, mesh), value.rank)
+        mesh = meshes.get(value, mesh)
+        # A variable has its own layout, or lies outside every mesh.
+        if not value.is_resource and not (value.layout and value.layout.mesh == mesh):
+            value.layout = Layout.replicated(mesh, value.rank)
 
     for node in reversed(graph.nodes):
         nearby = [meshes.get(v) or wanted.get(v) for v in (*node.outputs, *node.inputs)]

@@ -1,32 +1,108 @@
 """The order of the passes. The decorator, Keras and the command line all come through here."""
 
+import dataclasses
+from collections.abc import Callable, Iterable
+
 from tf_dtensor_rewrite.collectives.local import LocalBackend
 from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Graph
-from tf_dtensor_rewrite.grappler_like.assign_meshes import assign_meshes
+from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy
 from tf_dtensor_rewrite.grappler_like.expand import expand
 from tf_dtensor_rewrite.grappler_like.fold_constants import fold_constants
 from tf_dtensor_rewrite.grappler_like.forward_variables import forward_variables
 from tf_dtensor_rewrite.grappler_like.fuse import fuse
+from tf_dtensor_rewrite.grappler_like.handle_cross_cluster_dependencies import (
+    handle_cross_cluster_dependencies,
+)
 from tf_dtensor_rewrite.grappler_like.inline_calls import inline_calls
 from tf_dtensor_rewrite.grappler_like.lower_collectives import lower_collectives
+from tf_dtensor_rewrite.grappler_like.mixed_precision_reduce import mixed_precision_reduce
 from tf_dtensor_rewrite.grappler_like.order_effects import order_effects
 from tf_dtensor_rewrite.grappler_like.propagate_layouts import propagate_layouts
 from tf_dtensor_rewrite.grappler_like.prune import prune
+from tf_dtensor_rewrite.grappler_like.verify_collectives import verify_collectives
+from tf_dtensor_rewrite.grappler_like.verify_layouts import verify_layouts
 from tf_dtensor_rewrite.layouts import Mesh
 
 
-def simplify(graph: Graph) -> Graph:
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What a pass may need besides the graph.
+
+    Attributes:
+        mesh: Where values that have no mesh go.
+        backend: What lowers the collectives. By default, a fresh one from `backend_for`.
+    """
+
+    config: Config
+    mesh: Mesh | None = None
+    backend: LocalBackend | None = None
+
+
+PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
+    "verify_layouts": lambda graph, job: verify_layouts(graph, job.config.uneven),
+    "verify_collectives": lambda graph, job: verify_collectives(graph),
+    "inline_calls": lambda graph, job: inline_calls(graph),
+    "fold_constants": lambda graph, job: fold_constants(graph),
+    "prune": lambda graph, job: prune(graph),
+    "forward_variables": lambda graph, job: forward_variables(graph),
+    "handle_cross_cluster_dependencies": lambda graph, job: handle_cross_cluster_dependencies(
+        graph, job.mesh
+    ),
+    "propagate_layouts": lambda graph, job: propagate_layouts(graph),
+    "expand": lambda graph, job: expand(graph),
+    "mixed_precision_reduce": lambda graph, job: mixed_precision_reduce(
+        graph, job.config.bf16_max_group_size
+    ),
+    "lower_collectives": lambda graph, job: lower_collectives(
+        graph, job.backend or backend_for(graph, job.config)
+    ),
+    "order_effects": lambda graph, job: order_effects(graph),
+    "cluster_ops_by_policy": lambda graph, job: cluster_ops_by_policy(graph, job.config),
+    "fuse": lambda graph, job: fuse(graph),
+}
+"""Every pass by its name. A pass may change the graph that it is given."""
+
+VERIFY = ("verify_layouts", "verify_collectives")
+SIMPLIFY = ("inline_calls", "fold_constants", "prune")
+PARTITION = (
+    *VERIFY,
+    "forward_variables",
+    "prune",
+    "handle_cross_cluster_dependencies",
+    "propagate_layouts",
+    "expand",
+    "prune",
+    "mixed_precision_reduce",
+)
+FINISH = ("lower_collectives", "prune", "order_effects", "cluster_ops_by_policy")
+FUSE = ("fuse", "prune")
+
+
+def run(graph: Graph, names: Iterable[str], job: Job) -> Graph:
+    """Runs passes in turn, and shows the graph to `Config.after_pass` after each."""
+    for name in names:
+        graph = PASSES[name](graph, job)
+        if job.config.after_pass:
+            job.config.after_pass(name, graph)
+    return graph
+
+
+def simplify(graph: Graph, config: Config | None = None) -> Graph:
     """An imported graph as one flat list of ops, with every shape that can be known."""
-    return prune(fold_constants(inline_calls(graph)))
+    return run(graph, SIMPLIFY, Job(config or Config()))
 
 
 def partition(graph: Graph, mesh: Mesh | None, config: Config) -> Graph:
     """The per-device program, with abstract collectives. Consumes the simplified graph."""
-    graph = assign_meshes(prune(forward_variables(graph)), mesh)
-    return prune(expand(propagate_layouts(graph)))
+    return run(graph, PARTITION, Job(config, mesh))
+
+
+def finish(program: Graph, backend: LocalBackend, config: Config) -> Graph:
+    """The graph that this process runs, in stock TensorFlow ops. Leaves the program as it is."""
+    return run(program, FINISH + FUSE if config.fuse else FINISH, Job(config, backend=backend))
 
 
 def backend_for(program: Graph, config: Config) -> LocalBackend:
@@ -39,9 +115,3 @@ def backend_for(program: Graph, config: Config) -> LocalBackend:
         raise MeshError('The "local" back end cannot reach other processes. Use "raw_ops".')
     is_local = config.collectives == "local" or (config.collectives == "auto" and one_host)
     return LocalBackend() if is_local else RawOpsBackend()
-
-
-def finish(program: Graph, backend: LocalBackend, config: Config) -> Graph:
-    """The graph that this process runs, in stock TensorFlow ops. Leaves the program as it is."""
-    graph = order_effects(prune(lower_collectives(program, backend)))
-    return prune(fuse(graph)) if config.fuse else graph

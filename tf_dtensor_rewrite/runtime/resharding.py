@@ -1,6 +1,7 @@
 """Puts values on meshes and moves them: at once, or in a trace by marking the graph."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -51,17 +52,22 @@ def copy_to_mesh(x: Any, layout: Layout) -> Any:
     layout = Layout.convert(layout)
     if tf.executing_eagerly():
         return shard(x, layout)
+    return _copy(tf.convert_to_tensor(x), lambda source: _mark(source, importer.COPY, layout))
+
+
+def _copy(source: tf.Tensor, mark: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """A copy whose gradient is a copy back to where the source lies, and so on to any order."""
+
+    def mark_like_source(upstream: tf.Tensor) -> tf.Tensor:
+        back = tf.identity_n([upstream, source], name="copy_back")[0]
+        tf_private.set_attr(back, importer.COPY_LIKE, attrs.encode(True))
+        return back
 
     @tf.custom_gradient
-    def copy(source: tf.Tensor) -> Any:
-        def gradient(upstream: tf.Tensor) -> tf.Tensor:
-            back = tf.identity_n([tf.convert_to_tensor(upstream), source])[0]
-            tf_private.set_attr(back, importer.COPY_LIKE, attrs.encode(True))
-            return back
+    def copy(value: tf.Tensor) -> Any:
+        return mark(value), lambda upstream: _copy(tf.convert_to_tensor(upstream), mark_like_source)
 
-        return _mark(source, importer.COPY, layout), gradient
-
-    return copy(tf.convert_to_tensor(x))
+    return copy(source)
 
 
 def _mark(x: Any, attr: str, layout: Layout) -> tf.Tensor:

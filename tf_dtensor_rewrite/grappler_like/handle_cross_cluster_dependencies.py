@@ -1,0 +1,149 @@
+"""Gives every op a mesh, and makes each value that crosses from one mesh to another a transfer.
+
+    c = Const on A; y = CopyToMesh(c, B)      ->      y = Const on B
+    h = Tanh(x) on A; y = CopyToMesh(h, B)    ->      Send(h) on A; y = Recv() on B
+
+The ops of one mesh are its cluster. Afterwards, only copies read across clusters. When the graph
+goes on to be partitioned, each copy becomes an exchange, with a Send and a Recv for each block that
+changes device. When it stays on whole tensors, `send_whole_tensors` makes one pair for each.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from tf_dtensor_rewrite.collectives.local import LocalBackend
+from tf_dtensor_rewrite.errors import UnsupportedError
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
+from tf_dtensor_rewrite.graph.importer import NATIVE
+from tf_dtensor_rewrite.graph.ops import effect
+from tf_dtensor_rewrite.grappler_like.assign_meshes import (
+    ANNOTATIONS,
+    LIKES,
+    assign_meshes,
+    pinned_layout,
+)
+from tf_dtensor_rewrite.layouts import Layout, Mesh
+
+
+def handle_cross_cluster_dependencies(graph: Graph, default: Mesh | None = None) -> Graph:
+    """Assigns meshes, clones the constants that cross, and checks that the rest can be sent."""
+    graph = assign_meshes(graph, default)
+    for node in graph.walk():
+        if node.op in ANNOTATIONS and NATIVE in node.attrs:  # DTensor's own have no kernels.
+            node.attrs, node.device = {k: v for k, v in node.attrs.items() if k != NATIVE}, ""
+    return _separate(graph) if len(graph.meshes()) > 1 else graph
+
+
+def send_whole_tensors(graph: Graph) -> Graph:
+    """Replaces each copy by a Send and a Recv between the first devices of its two meshes."""
+    backend = LocalBackend()
+    taken = {node.attrs["tensor_name"] for node in graph.walk() if node.op == "Send"}
+
+    def visit(b: Builder, node: Node) -> list[Value] | None:
+        if node.regions and effect(node):
+            node.op = node.op.removeprefix("Stateless")
+            node.op = "StatefulPartitionedCall" if node.op == "PartitionedCall" else node.op
+        if not _is_copy(node) or not (source := _mesh_of(node.inputs[0])) or not node.mesh:
+            return None
+        source.check_runnable()
+        node.mesh.check_runnable()
+        received = backend.send(b, node.inputs[0], source.devices[0], node.mesh.devices[0])
+        send, recv = b.nodes[-2:]
+        while (key := send.attrs["tensor_name"]) in taken:  # By a pair that the graph came with.
+            send.attrs["tensor_name"] = recv.attrs["tensor_name"] = f"{key}_"
+        send.mesh, recv.name, received.layout = source, node.name, _target_layout(node)
+        return [received]
+
+    return rewrite_nodes(graph, visit)
+
+
+def _separate(graph: Graph) -> Graph:
+    brought: dict[tuple[Value, Mesh], Value] = {}
+    cloned: set[Node] = set()
+
+    def bring(b: Builder, value: Value, layout: Layout) -> Value:
+        if constant := _constant_behind(value):
+            cloned.update(constant)
+            return _clone(b, constant, layout)
+        _check_shape_is_known(b, value)
+        copy = dataclasses.replace(value, layout=layout, const=None)
+        return b.add("Relayout", [value], {"T": value.dtype, "layout": layout}, [copy]).output
+
+    def visit(b: Builder, node: Node) -> Sequence[Value] | None:
+        assert node.mesh is not None
+        for region in node.regions:
+            _separate(region)
+        if _is_copy(node) and _constant_behind(node.inputs[0]):
+            node.inputs[0] = bring(b, node.inputs[0], _target_layout(node))
+        elif _is_copy(node):
+            _check_shape_is_known(b, node.inputs[0])
+        elif not (node.op in ANNOTATIONS or node.op == "IdentityN" or node.regions):
+            for index, value in enumerate(node.inputs):  # A free value may serve several meshes.
+                if _mesh_of(value) not in (None, node.mesh) and not value.is_handle:
+                    if (key := (value, node.mesh)) not in brought:
+                        brought[key] = bring(b, value, Layout.replicated(node.mesh, value.rank))
+                    node.inputs[index] = brought[key]
+        return None
+
+    return _remove_unused(rewrite_nodes(graph, visit, regions=False), cloned)
+
+
+def _mesh_of(value: Value) -> Mesh | None:
+    return value.layout.mesh if value.layout else None
+
+
+def _is_copy(node: Node) -> bool:
+    return node.op in ANNOTATIONS and _mesh_of(node.inputs[0]) not in (None, node.mesh)
+
+
+def _target_layout(copy: Node) -> Layout:
+    assert copy.mesh is not None
+    layout = copy.inputs[1].layout if copy.op in LIKES else pinned_layout(copy)
+    fits = layout and layout.mesh == copy.mesh and layout.rank == copy.output.rank
+    return layout if layout and fits else Layout.replicated(copy.mesh, copy.output.rank)
+
+
+def _check_shape_is_known(b: Builder, value: Value) -> None:
+    if value.is_handle or not value.is_static:
+        what = "a handle" if value.is_handle else f"a value of unknown shape {value.shape}"
+        raise UnsupportedError(
+            f"{b.origin} copies {what} to another mesh, whose devices must know what to expect. "
+            "Copy a tensor with a static shape; tf.ensure_shape can give it one."
+        )
+
+
+def _constant_behind(value: Value) -> list[Node]:
+    """The ops that make a constant, through annotations, from the last to the first; or none."""
+    path = []
+    while (node := value.node) and (node.op in ANNOTATIONS or node.op in ("Identity", "IdentityN")):
+        path.append(node)
+        value = node.inputs[value.index]
+    if node is None or node.op not in ("Const", "Fill"):  # tf.zeros and tf.ones may be a Fill.
+        return []
+    operands = [v.node for v in node.inputs if v.node and v.node.op == "Const"]
+    return [*path, node, *operands] if len(operands) == len(node.inputs) else []
+
+
+def _clone(b: Builder, constant: Sequence[Node], layout: Layout) -> Value:
+    def clone(node: Node, layout: Layout) -> Value:
+        inputs = [
+            clone(v.node, Layout.replicated(layout.mesh, v.rank)) for v in node.inputs if v.node
+        ]
+        attrs = {name: value for name, value in node.attrs.items() if name[0] != "_"}
+        new = b.add(node.op, inputs, attrs, [dataclasses.replace(node.output, layout=layout)])
+        new.controls = controls
+        return new.output
+
+    controls = tuple(dict.fromkeys(control for node in constant for control in node.controls))
+    return clone(next(node for node in constant if node.op in ("Const", "Fill")), layout)
+
+
+def _remove_unused(graph: Graph, candidates: set[Node]) -> Graph:
+    needed = {value.node for value in graph.results} | set(graph.targets)
+    kept = []
+    for node in reversed(graph.nodes):
+        if node in needed or node not in candidates:
+            kept.append(node)
+            needed.update(node.controls, (value.node for value in node.inputs))
+    graph.nodes = kept[::-1]
+    return graph
