@@ -24,6 +24,8 @@ from tf_dtensor_rewrite.grappler_like.assign_meshes import (
 )
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 
+_CLONE = "_replaces_copy"
+
 
 def handle_cross_cluster_dependencies(graph: Graph, default: Mesh | None = None) -> Graph:
     """Assigns meshes, clones the constants that cross, and checks that the rest can be sent."""
@@ -43,6 +45,9 @@ def send_whole_tensors(graph: Graph) -> Graph:
         if node.regions and effect(node):
             node.op = node.op.removeprefix("Stateless")
             node.op = "StatefulPartitionedCall" if node.op == "PartitionedCall" else node.op
+        if node.op in ANNOTATIONS and (clone := node.inputs[0].node) and clone.attrs.get(_CLONE):
+            clone.name = node.name
+            return clone.outputs
         if not _is_copy(node) or not (source := _mesh_of(node.inputs[0])) or not node.mesh:
             return None
         source.check_runnable()
@@ -59,11 +64,11 @@ def send_whole_tensors(graph: Graph) -> Graph:
 
 def _separate(graph: Graph) -> Graph:
     brought: dict[tuple[Value, Mesh], Value] = {}
-    cloned: set[Node] = set()
+    maybe_unused: set[Node] = set()
 
     def bring(b: Builder, value: Value, layout: Layout) -> Value:
         if constant := _constant_behind(value):
-            cloned.update(constant)
+            maybe_unused.update(constant)
             return _clone(b, constant, layout)
         _check_shape_is_known(b, value)
         copy = dataclasses.replace(value, layout=layout, const=None)
@@ -73,11 +78,16 @@ def _separate(graph: Graph) -> Graph:
         assert node.mesh is not None
         for region in node.regions:
             _separate(region)
+        if node.op == "IdentityN" and len(set(map(_mesh_of, node.inputs))) > 1:
+            ports = [_port_apart(b, value) for value in node.inputs]  # As tf.custom_gradient makes.
+            maybe_unused.update(b.nodes[-len(ports) :])
+            return ports
         if _is_copy(node) and _constant_behind(node.inputs[0]):
             node.inputs[0] = bring(b, node.inputs[0], _target_layout(node))
+            b.nodes[-1].attrs = b.nodes[-1].attrs | {_CLONE: True}
         elif _is_copy(node):
             _check_shape_is_known(b, node.inputs[0])
-        elif not (node.op in ANNOTATIONS or node.op == "IdentityN" or node.regions):
+        elif node.op not in ANNOTATIONS and not node.regions:
             for index, value in enumerate(node.inputs):  # A free value may serve several meshes.
                 if _mesh_of(value) not in (None, node.mesh) and not value.is_handle:
                     if (key := (value, node.mesh)) not in brought:
@@ -85,7 +95,12 @@ def _separate(graph: Graph) -> Graph:
                     node.inputs[index] = brought[key]
         return None
 
-    return _remove_unused(rewrite_nodes(graph, visit, regions=False), cloned)
+    return _remove_unused(rewrite_nodes(graph, visit, regions=False), maybe_unused)
+
+
+def _port_apart(b: Builder, value: Value) -> Value:
+    b.mesh = _mesh_of(value) or b.mesh
+    return b.add("Identity", [value], {"T": value.dtype}, [dataclasses.replace(value)]).output
 
 
 def _mesh_of(value: Value) -> Mesh | None:
