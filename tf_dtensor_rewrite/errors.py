@@ -4,15 +4,19 @@ import difflib
 from collections.abc import Iterable
 
 
-class LayoutError(ValueError):
+class _Refusal(ValueError):
+    ag_pass_through = True  # Or AutoGraph would raise a StagingError in its place.
+
+
+class LayoutError(_Refusal):
     """A layout is malformed, or does not fit the tensor that it is given to."""
 
 
-class MeshError(ValueError):
+class MeshError(_Refusal):
     """A mesh is malformed, lacks its devices, or meets another mesh in one op."""
 
 
-class UnsupportedError(ValueError):
+class UnsupportedError(_Refusal):
     """The program holds something that cannot be partitioned."""
 
 

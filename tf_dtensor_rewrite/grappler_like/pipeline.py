@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable
 
 from tf_dtensor_rewrite.collectives.local import LocalBackend
 from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
+from tf_dtensor_rewrite.collectives.xla import XlaBackend
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Graph
+from tf_dtensor_rewrite.grappler_like import tpu
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy
 from tf_dtensor_rewrite.grappler_like.expand import expand
 from tf_dtensor_rewrite.grappler_like.fold_constants import fold_constants
@@ -56,6 +58,7 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
     "mixed_precision_reduce": lambda graph, job: mixed_precision_reduce(
         graph, job.config.bf16_max_group_size
     ),
+    "check_tpu_kernels": lambda graph, job: tpu.check_kernels(graph),
     "lower_collectives": lambda graph, job: lower_collectives(
         graph, job.backend or backend_for(graph, job.config)
     ),
@@ -76,6 +79,7 @@ PARTITION = (
     "expand",
     "prune",
     "mixed_precision_reduce",
+    "check_tpu_kernels",
 )
 FINISH = ("lower_collectives", "prune", "order_effects", "cluster_ops_by_policy")
 FUSE = ("fuse", "prune")
@@ -102,12 +106,16 @@ def partition(graph: Graph, mesh: Mesh | None, config: Config) -> Graph:
 
 def finish(program: Graph, backend: LocalBackend, config: Config) -> Graph:
     """The graph that this process runs, in stock TensorFlow ops. Leaves the program as it is."""
+    if isinstance(backend, XlaBackend):
+        return tpu.finish(program, backend)
     return run(program, FINISH + FUSE if config.fuse else FINISH, Job(config, backend=backend))
 
 
 def backend_for(program: Graph, config: Config) -> LocalBackend:
     """A fresh back end of the kind that the config and the program's devices call for."""
     meshes = program.meshes()
+    if any(mesh.device_type == "TPU" for mesh in meshes):
+        return tpu.backend_for(meshes, config)
     one_host = all(m.device_type == "CPU" and len(m.local) == m.size for m in meshes)
     if config.collectives == "xla":
         raise MeshError('The "xla" back end needs a mesh made with Mesh(axes, strategy=...).')

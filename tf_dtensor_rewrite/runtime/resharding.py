@@ -13,7 +13,11 @@ from tf_dtensor_rewrite.runtime import blocks
 from tf_dtensor_rewrite.runtime.function import Function
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 
+# AutoGraph has nothing to convert in these, and warns of syntax that it does not know.
+_not_converted = tf.autograph.experimental.do_not_convert
 
+
+@_not_converted
 def shard(value: Any, layout: Layout) -> ShardedTensor:
     """Cuts a tensor or an array into blocks, and puts each on its devices."""
     layout = Layout.convert(layout)
@@ -34,6 +38,7 @@ def shard(value: Any, layout: Layout) -> ShardedTensor:
     return ShardedTensor(spec, blocks.split(whole, layout, tuple(whole.shape)))
 
 
+@_not_converted
 def relayout(x: Any, layout: Layout) -> Any:
     """Pins the layout of a value, on the mesh where it lies. Differentiable."""
     layout = Layout.convert(layout)
@@ -47,6 +52,7 @@ def relayout(x: Any, layout: Layout) -> Any:
     return shard(x, layout)
 
 
+@_not_converted
 def copy_to_mesh(x: Any, layout: Layout) -> Any:
     """Moves a value to another mesh, in any layout. Its gradient flows back."""
     layout = Layout.convert(layout)
