@@ -44,12 +44,13 @@ def initialize(variable: keras.Variable, source: Any, layout: Layout) -> None:
 def _initial_value(initializer: Any, shape: Shape, dtype: str, layout: Layout) -> Any:
     """Keras's own initializers are traced once for each shape, not once for each variable."""
     is_builtin = type(initializer).__module__.startswith("keras.")
-    settings = initializer.get_config() | {"seed": None} if is_builtin else {}
+    settings = initializer.get_config() if is_builtin else {}
     seed = getattr(initializer, "seed", 0)
     is_simple = all(isinstance(v, int | float | str | None) for v in (seed, *settings.values()))
     if not (is_builtin and is_simple and layout.mesh.devices):
         return lambda: initializer(shape, dtype=dtype)
-    del settings["seed"]
+    if "seed" in settings:
+        settings["seed"] = 0  # The real one is an argument of the function.
     draw = _partitioned_initializer(type(initializer), tuple(settings.items()), layout)
     return draw(keras.ops.convert_to_tensor([seed, 0], "int64"), shape, dtype)
 
@@ -57,8 +58,7 @@ def _initial_value(initializer: Any, shape: Shape, dtype: str, layout: Layout) -
 @functools.lru_cache(maxsize=256)
 def _partitioned_initializer(kind: Any, settings: tuple[Any, ...], layout: Layout) -> Function:
     def draw(seed: tf.Tensor, shape: Shape, dtype: str) -> tf.Tensor:
-        seeded = {"seed": 0} if "seed" in kind.__init__.__code__.co_varnames else {}
-        initializer = kind(**dict(settings), **seeded)  # Without a seed it would draw one.
+        initializer = kind(**dict(settings))
         initializer.seed = _GivenSeed(seed)
         return relayout(initializer(shape, dtype=dtype), layout)
 
