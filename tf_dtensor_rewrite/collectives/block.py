@@ -4,7 +4,7 @@ All devices hold blocks of one shape. What lies in the padding of a short block 
 whatever could see it must mask it first.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,7 +77,7 @@ def cut(b: Builder, value: Value, ranges: dict[int, range]) -> Value:
     return b.StridedSlice(value, *bounds, **masks)
 
 
-def strided_bounds(ranges: dict[int, range], rank: int) -> tuple[list[Any], dict[str, int]]:
+def strided_bounds(ranges: Mapping[int, range], rank: int) -> tuple[list[Any], dict[str, int]]:
     """The begin, end and strides of a strided op that takes these ranges, and its masks."""
     taken = [ranges.get(dim) or range(0) for dim in range(rank)]
     whole = sum(1 << dim for dim in range(rank) if dim not in ranges)

@@ -26,7 +26,7 @@ Box = tuple[Any, ...]
 
 
 class Piece(NamedTuple):
-    """`result[target] = operands[operand][source]`. Target ranges run forwards."""
+    """`result[target] = operands[operand][source]`. In a routing, target ranges run forwards."""
 
     operand: int
     source: Box
@@ -46,7 +46,10 @@ def everything(shape: Shape) -> Box:
 
 @dataclasses.dataclass(frozen=True)
 class Routing:
-    """How a result is put together. Later pieces cover earlier ones; `fill` is everywhere else."""
+    """How a result is put together, with `fill` wherever no piece goes.
+
+    Either the pieces do not overlap, or the first is all of the result and the others cover it.
+    """
 
     sources: tuple[tuple[Layout, Shape], ...]
     layout: Layout
@@ -134,15 +137,14 @@ def exchange(
 ) -> Block:
     """Builds a tensor of this layout and shape from pieces of others, and `fill` (default zero)."""
     sources = tuple((block.layout.with_pending(()), block.shape) for block in blocks)
-    pieces = tuple(p for p in pieces if all(r is None or r for r in p.target))
+    pieces = tuple(_forwards(p) for p in pieces if all(r is None or r for r in p.target))
     routing = Routing(sources, layout.with_pending(()), shape, pieces, fill)
     values, local = [block.value for block in blocks], layout.local_shape(shape)
-    if _stays_home(routing):
-        parts = []
-        for operand, source, target in pieces:
-            taken = {d: r for d, r in enumerate(source) if r is not None and not layout.dims[d]}
-            box = tuple(range(n) if axes else r for r, n, axes in zip(target, local, layout.dims))
-            parts.append((cut(b, values[operand], taken), box))
+    if (at_home := _at_home(routing)) is not None:
+        parts = [
+            (cut(b, values[operand], {d: r for d, r in enumerate(source) if r is not None}), target)
+            for operand, source, target in at_home
+        ]
         return Block(assemble(b, parts, everything(local), values[0], fill), layout, shape)
     attrs = {"T": values[0].dtype, "N": len(values), "_routing": routing}
     node = b.add(EXCHANGE, values, attrs, [Value(values[0].dtype, local)])
@@ -189,16 +191,32 @@ def _runs(
     return [(range(start, stop), [parts[i] for i in sorted(ids)]) for start, stop, ids in runs]
 
 
-def _stays_home(routing: Routing) -> bool:
-    """Whether every device does the same with its own blocks."""
+def _forwards(piece: Piece) -> Piece:
+    pairs = zip(piece.source, piece.target)
+    turned = [(s[::-1], t[::-1]) if t and t.step < 0 else (s, t) for s, t in pairs]
+    return Piece(piece.operand, tuple(s for s, _ in turned), tuple(t for _, t in turned))
+
+
+def _at_home(routing: Routing) -> list[Piece] | None:
+    """The pieces in local indices, if every device does the same with its own blocks."""
     layout, shape = routing.layout, routing.shape
-    sharded = [dim for dim, axes in enumerate(layout.dims) if axes]
-    return all(
-        source == layout and all(sizes[d] == shape[d] for d in sharded)
-        for source, sizes in routing.sources
-    ) and all(
-        p.source[d] == p.target[d] == range(shape[d]) for p in routing.pieces for d in sharded
-    )
+    if any(source != layout for source, _ in routing.sources):
+        return None
+    pieces, made = [], layout.local_shape(shape)
+    for operand, sources, targets in routing.pieces:
+        held = layout.local_shape(routing.sources[operand][1])
+        taken, placed = list(sources), list(targets)
+        for dim in (dim for dim, axes in enumerate(layout.dims) if axes):
+            source, target = sources[dim], targets[dim]
+            taken[dim] = range(source.start, held[dim], source.step)
+            placed[dim] = range(target.start, made[dim], target.step)
+            count = len(placed[dim])
+            in_step = (count * source.step, count * target.step) == (held[dim], made[dim])
+            to_the_end = target[-1] + target.step >= shape[dim]
+            if not (in_step and to_the_end and count == len(taken[dim])):
+                return None
+        pieces.append(Piece(operand, tuple(taken), tuple(placed)))
+    return pieces
 
 
 def _shift(indices: range, by: int) -> range:
@@ -207,7 +225,7 @@ def _shift(indices: range, by: int) -> range:
     return range(indices.start + by, indices.stop + by, indices.step)
 
 
-def _span(indices: range, low: Any, high: Any) -> tuple[Any, Any]:
+def span(indices: range, low: Any, high: Any) -> tuple[Any, Any]:
     """The first and the past-the-last position in a range whose index lies in [low, high)."""
     start, step = indices.start, abs(indices.step)
     if indices.step > 0:
@@ -224,10 +242,10 @@ def _divide(
     if source is None or target is None:
         yield 0, None, None
         return
-    first, last = map(int, _span(target, *bounds))
+    first, last = map(int, span(target, *bounds))
     while first < last:
         block = source[first] // step
-        stop = min(last, int(_span(source, block * step, (block + 1) * step)[1]))
+        stop = min(last, int(span(source, block * step, (block + 1) * step)[1]))
         taken = slice(first, stop)
         yield block, _shift(source[taken], -block * step), _shift(target[taken], -int(bounds[0]))
         first = stop
@@ -253,8 +271,8 @@ def _received(routing: Routing) -> np.ndarray:
             sources, targets, wanted, _bounds(layout, shape)
         ):
             if source is not None:
-                first, last = _span(target, *want)
-                own_first, own_last = _span(source, low[places], high[places])
+                first, last = span(target, *want)
+                own_first, own_last = span(source, low[places], high[places])
                 needed *= last - first
                 held *= np.maximum(0, np.minimum(last, own_last) - np.maximum(first, own_first))
         total += needed - held
