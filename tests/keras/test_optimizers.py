@@ -66,15 +66,13 @@ def test_clipping_decay_accumulation_and_averaging_match(options):
 
 
 def test_mixed_precision_skips_the_steps_that_overflow():
-    def optimizer():
-        return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1, 0.9), 2.0**20)
-
     def use(model):
-        return train(optimizer)(model), model.optimizer.dynamic_scale.numpy()
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1, 0.9), 64.0), LOSS)
+        return [model.train_on_batch(X, Y, np.full(11, weight)) for weight in (1.0, 1e9, 1.0)]
 
     models = twins(lambda: mlp(dtype="mixed_float16"))
     assert_same_use(models, use, 2e-3)  # Half precision has three digits.
-    assert 2**16 < models[1].optimizer.dynamic_scale.numpy() < 2**20
+    assert models[1].optimizer.dynamic_scale.numpy() == 32
     assert_slots_follow_weights(models[1])
 
 

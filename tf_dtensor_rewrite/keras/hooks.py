@@ -54,6 +54,7 @@ def install() -> None:
     _wrap(keras.Metric, "add_variable", _add_metric_variable)
     for kind in ("train", "test", "predict"):
         _wrap(keras.Model, f"make_{kind}_function", functools.partial(_make_function, kind))
+    _wrap(keras.Model, "export", _export)
     keras.Model.generate_function = _GenerateFunction()
 
 
@@ -103,28 +104,38 @@ def _add_slot(
 def _apply(
     original: Method, optimizer: keras.Optimizer, grads: Any, trainable_variables: Any = None
 ) -> Any:
-    """Builds the optimizer in a trace of its own, so that the step is traced only once.
-
-    A tf.function that creates variables discards its first trace. This one is discarded in its
-    stead, with the same outcome for any other op that `build` runs.
-    """
     if not optimizer.built and trainable_variables is not None and is_partitioning():
         trainable_variables = list(trainable_variables)
-
-        @tf.function(autograph=False)
-        def build() -> None:
-            if not optimizer.built:
-                optimizer.build(trainable_variables)
-                optimizer.built = True
-
-        build.get_concrete_function()
+        _traced_aside(lambda: optimizer.build(trainable_variables))
+        optimizer.built = True
     return original(optimizer, grads, trainable_variables)
 
 
 def _add_metric_variable(original: Method, *args: Any, **kwargs: Any) -> keras.Variable:
-    """Metrics are built in the first step too, and must not have it traced twice either."""
-    with tf.init_scope() if is_partitioning() else contextlib.nullcontext():
-        return original(*args, **kwargs)
+    add = functools.partial(original, *args, **kwargs)
+    return _traced_aside(add) if is_partitioning() else add()
+
+
+def _traced_aside(build: Callable[[], Any]) -> Any:
+    """Creates variables in a small trace of their own, so that the step is traced only once.
+
+    A tf.function that creates variables discards its first trace. This one is discarded in its
+    stead, with the same outcome for any other op that `build` runs.
+    """
+    built: list[Any] = []
+
+    @tf.function(autograph=False)
+    def once() -> None:
+        if not built:
+            built.append(build())
+
+    once.get_concrete_function()
+    return built.pop()
+
+
+def _export(original: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    with weights.unsharded(model.weights):
+        return original(model, *args, **kwargs)
 
 
 def _make_function(kind: str, original: Method, model: keras.Model, force: bool = False) -> Any:

@@ -1,8 +1,9 @@
 """Puts a sharded Variable behind a Keras variable: at its birth, or in place of a plain one."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -113,3 +114,16 @@ def shard_slots(optimizer: keras.Optimizer, weights: Iterable[keras.Variable]) -
             slots.append(slot)
             wanted.append(layout)
     shard_in_place(slots, wanted)
+
+
+@contextlib.contextmanager
+def unsharded(variables: Iterable[keras.Variable]) -> Iterator[None]:
+    """For a while, puts a plain copy in the host's memory behind each sharded variable."""
+    with contextlib.ExitStack() as restore:
+        for variable in filter(layout_of, variables):
+            held = keras_private.storage(variable)
+            restore.callback(keras_private.set_storage, variable, held)
+            with tf.device("CPU:0"):
+                copy = tf.Variable(held.value(), trainable=held.trainable, name=variable.name)
+            keras_private.set_storage(variable, copy)
+        yield
