@@ -7,13 +7,9 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import XY, T, compare, grad, kinds
+from tests.rules.samples import with_gradients
 
-R = tf.raw_ops
 PLAIN = dr.Config(fuse=False)
-
-
-def both(fn):
-    return lambda *args: [fn(*args), grad(fn)(*args)]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -34,7 +30,7 @@ def test_any_window_gives_the_unsharded_values_and_gradients(seed):
 
     mesh, spec = rng.choice([({"x": 4}, "-x--"), ({"x": 3}, "-x--"), (XY, "-xy-")])
     inputs = T((2, size, 3, 2), spec), T((width, 2, 2, 3))
-    fn = both(slide) if dilation == 1 else slide  # The CPU has no dilated gradients.
+    fn = with_gradients(slide) if dilation == 1 else slide  # The CPU has no dilated gradients.
     program = compare(fn, *inputs, mesh=mesh, config=PLAIN, tol=1e-3)
     assert "all_gather" not in kinds(program)
 
@@ -47,7 +43,9 @@ def test_a_convolution_moves_only_its_halos(config):
 
 
 def test_windows_that_stay_inside_their_blocks_need_no_communication():
-    program = compare(both(lambda x: tf.nn.max_pool2d(x, 2, 2, "SAME")), T((1, 16, 4, 2), "-x--"))
+    program = compare(
+        with_gradients(lambda x: tf.nn.max_pool2d(x, 2, 2, "SAME")), T((1, 16, 4, 2), "-x--")
+    )
     assert not kinds(program)
 
 
@@ -71,8 +69,12 @@ def test_channels_may_come_first():
     def slide(x, w):
         return tf.nn.conv2d(x, w, [1, 1, 2, 1], "SAME", "NCHW")
 
-    program = compare(slide, T((2, 4, 9, 5), "-yx-"), T((3, 3, 4, 2), "--y-"), mesh=XY)
-    assert "all_gather" not in kinds(program)
+    # The CPU has no kernel for this format, so only the plan can be checked.
+    mesh, inputs = dr.Mesh(XY), (T((2, 4, 8, 5), "-yx-"), T((3, 3, 4, 2), "--y-"))
+    program = dr.function(slide, mesh=mesh).lower(*(each.sharded(mesh) for each in inputs))
+    halo, total = program.collectives
+    assert (halo.kind, halo.axes[-1], halo.bytes) == ("exchange", "x", 2 * 2 * 5 * 4)
+    assert (total.kind, total.axes) == ("all_reduce", ("y",))
 
 
 def test_a_batch_of_unknown_size_has_halos_too():
@@ -81,7 +83,7 @@ def test_a_batch_of_unknown_size_has_halos_too():
             return tf.nn.avg_pool2d(tf.nn.conv2d(x, w / 4, 2, "SAME"), 3, 1, "SAME")
 
         images = tf.gather(x, tf.where(keep)[:, 0])
-        return both(layers)(images, w)
+        return with_gradients(layers)(images, w)
 
     keep = T((3,), dtype="bool", value=[True, False, True])
     program = compare(slide, T((3, 13, 4, 2), "-x--"), T((3, 3, 2, 2)), keep, tol=1e-3)
@@ -95,6 +97,6 @@ def test_batch_norm_communicates_only_sums_for_each_channel(data_format):
         return [tf.sin(y), *moments]
 
     inputs = T((7, 3, 3, 3), "x---"), T((3,)), T((3,))
-    program = compare(both(normalise), *inputs, config=PLAIN, tol=1e-3)
+    program = compare(with_gradients(normalise), *inputs, config=PLAIN, tol=1e-3)
     assert set(kinds(program)) == {"all_reduce"}
     assert program.bytes_per_device <= 4 * 1.5 * 3 * 4

@@ -1,8 +1,7 @@
 """Every sample, under layouts, meshes and back ends that follow from its name."""
 
 import dataclasses
-import importlib
-import pkgutil
+import itertools
 import random
 
 import pytest
@@ -10,11 +9,36 @@ import pytest
 import tf_dtensor_rewrite as dr
 from tests.oracle import X4, XY, compare
 from tests.rules import samples
+from tf_dtensor_rewrite.rules import RULES, Rule, Site
 
-for module in pkgutil.iter_modules(samples.__path__):
-    importlib.import_module(f"{samples.__name__}.{module.name}")
+SAMPLES = samples.load()
 
-SETTINGS = [(X4, "local"), (XY, "raw_ops"), ({"x": 3, "y": 2}, "local")]
+# Compiling is most of a small program's cost, and has its own tests.
+SETTINGS = [
+    (X4, dr.Config(collectives="local", fuse=False)),
+    (XY, dr.Config(collectives="raw_ops", fuse=False)),
+    ({"x": 3, "y": 2}, dr.Config(collectives="local", fuse=False)),
+]
+MOST_DRAWS = 12
+
+# A copy is dropped before any rule is asked, and the others have nothing to divide.
+NEVER_SHARDED = {"Identity"} | {
+    op for op, rule in RULES.items() if isinstance(rule, Rule) and rule.mapping == "*->*"
+}
+
+
+@pytest.fixture
+def sharded_ops(monkeypatch):
+    """Collects the op types that are expanded with a factor sharded, directly or in parts."""
+    seen, make_site = set(), Site.__init__
+
+    def watch(site, *args, **kwargs):
+        make_site(site, *args, **kwargs)
+        if site.axes:
+            seen.update([site.node.op, site.node.origin.op])
+
+    monkeypatch.setattr(Site, "__init__", watch)
+    return seen
 
 
 def random_spec(rank, axes, rng):
@@ -25,14 +49,27 @@ def random_spec(rank, axes, rng):
     return "".join(f"({dim})" if dim else "-" for dim in dims)
 
 
-@pytest.mark.parametrize("name", samples.SAMPLES)
-def test_a_sample_gives_the_unsharded_result_without_falling_back(name):
-    sample, rng = samples.SAMPLES[name], random.Random(name)
-    for axes, backend in SETTINGS:
+def test_every_rule_has_a_sample():
+    lacking = set(RULES) - {op for sample in SAMPLES.values() for op in sample.ops}
+    assert not lacking, f"Add samples in tests/rules/samples for {sorted(lacking)}."
+
+
+def test_at_least_400_op_types_can_be_sharded():
+    assert len(set(RULES) - NEVER_SHARDED) >= 400
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_sample_shards_its_ops_and_gives_the_unsharded_result(name, sharded_ops):
+    sample, rng = SAMPLES[name], random.Random(name)
+    assert not set(sample.ops) - samples.traced_ops(sample), "the sample lacks these ops"
+    expected = set(sample.ops) & set(RULES) - NEVER_SHARDED
+    for draw, (axes, config) in zip(range(MOST_DRAWS), itertools.cycle(SETTINGS)):
+        if draw >= len(SETTINGS) and expected <= sharded_ops:
+            break
         inputs = [
             dataclasses.replace(each, spec=each.spec or random_spec(len(each.shape), axes, rng))
             for each in sample.inputs
         ]
-        config = dr.Config(collectives=backend)
         program = compare(sample.fn, *inputs, mesh=axes, config=config, tol=sample.tol)
         assert not set(sample.ops) & set(program.fallbacks), [each.spec for each in inputs]
+    assert not expected - sharded_ops, "these ops were never sharded"

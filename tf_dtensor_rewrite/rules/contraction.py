@@ -1,6 +1,7 @@
 """Matrix products."""
 
 from tf_dtensor_rewrite.graph import Node
+from tf_dtensor_rewrite.rules.notation import LETTERS
 from tf_dtensor_rewrite.rules.rule import rule
 
 
@@ -14,4 +15,8 @@ def matmul(node: Node) -> str:
 
 @rule("Einsum")
 def einsum(node: Node) -> str:
-    return str(node.attrs["equation"])
+    """The equation is the mapping, once every label is a letter."""
+    equation = node.attrs["equation"].replace(" ", "")
+    labels = [label for label in dict.fromkeys(equation) if label not in ".,->"]
+    spare = (letter for letter in LETTERS if letter not in equation)
+    return str(equation).translate({ord(c): next(spare) for c in labels if not c.isalpha()})

@@ -6,13 +6,13 @@ for each position of the window, `w` is the filter, and `s` holds the shape of t
 
 import dataclasses
 import functools
+import string
 from collections.abc import Sequence
 from typing import Any
 
 from tf_dtensor_rewrite.collectives.block import Block, identity
 from tf_dtensor_rewrite.graph import Node, Value
 from tf_dtensor_rewrite.layouts import Shape
-from tf_dtensor_rewrite.rules.notation import LETTERS
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
 from tf_dtensor_rewrite.rules.site import Site, run_on_blocks
 from tf_dtensor_rewrite.rules.window import Spans, Window, crop, fetch
@@ -21,8 +21,8 @@ _ROLES = {
     "xw->y": "Conv Conv2D Conv3D DepthwiseConv2dNative Dilation2D",
     "swy->x": "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput",
     "xsy->w": "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter",
-    "xwy->x": "Conv2DBackpropInputV2 Dilation2DBackpropInput",
-    "xwy->w": "Conv2DBackpropFilterV2 Dilation2DBackpropFilter",
+    "xwy->x": "Dilation2DBackpropInput",
+    "xwy->w": "Dilation2DBackpropFilter",
     "x->y": "AvgPool AvgPool3D MaxPool MaxPool3D MaxPoolV2 "
     "ExtractImagePatches ExtractVolumePatches",
     "sy->x": "AvgPoolGrad AvgPool3DGrad",
@@ -73,7 +73,8 @@ def _windowed(node: Node, operands: str, result: str) -> Rule | None:
         if all(shapes[role][d] for role in "xy" for d in spatial)
     }
     channels = _channels(node.op, shapes["x"][channel], shapes.get("w", ()))
-    dims = ["_" if dim in spatial and not windows else LETTERS[-1 - dim] for dim in range(rank)]
+    names = dict(zip(spatial[::-1], "whd" if windows else "___"))
+    dims = [names.get(dim) or f"n{string.ascii_uppercase}"[dim] for dim in range(rank)]
     terms = {
         role: "".join([*dims[:channel], channels[role], *dims[channel + 1 :]]) for role in "xy"
     }

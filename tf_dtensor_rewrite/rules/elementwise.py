@@ -7,21 +7,29 @@ from tf_dtensor_rewrite.rules.notation import LETTERS
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
 
 UNARY = """
-    Abs Acos Acosh Angle Asin Asinh Atan Atanh Cast Ceil ComplexAbs Conj Cos Cosh Digamma Elu Erf
-    Erfc Erfinv Exp Expm1 Floor Imag Inv Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p
-    LogicalNot Ndtri OnesLike PopulationCount Real Reciprocal Relu Relu6 Rint Round Rsqrt Selu
-    Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Square Tan Tanh ZerosLike"""
+    Abs Acos Acosh Angle Asin Asinh Atan Atanh BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0
+    BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Bucketize Cast Ceil
+    ComplexAbs Conj Cos Cosh Dawsn Digamma Elu Erf Erfc Erfinv Exp Expint Expm1 Floor FresnelCos
+    FresnelSin Imag Inv Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot Ndtri
+    OnesLike PopulationCount Real Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin
+    Sinh Softplus Softsign Spence Sqrt Square Tan Tanh ZerosLike"""
 BINARY = """
-    Atan2 BitwiseAnd BitwiseOr BitwiseXor Complex DivNoNan EluGrad Equal Greater GreaterEqual
-    InvGrad LeakyReluGrad LeftShift Less LessEqual LogicalAnd LogicalOr Maximum Minimum MulNoNan
-    NotEqual ReciprocalGrad Relu6Grad ReluGrad RightShift RsqrtGrad SeluGrad SigmoidGrad
-    SoftplusGrad SoftsignGrad SqrtGrad SquaredDifference TanhGrad Xdivy Xlog1py Xlogy"""
+    ApproximateEqual Atan2 BitwiseAnd BitwiseOr BitwiseXor Complex DivNoNan EluGrad Greater
+    GreaterEqual InvGrad LeakyReluGrad LeftShift Less LessEqual LogicalAnd LogicalOr Maximum
+    Minimum MulNoNan NextAfter ReciprocalGrad Relu6Grad ReluGrad RightShift RsqrtGrad SeluGrad
+    SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad SquaredDifference TanhGrad Xdivy Xlog1py Xlogy"""
 
 register_rule(UNARY, "...->...")
 register_rule(BINARY, "...,...->...")
 register_rule("SelectV2 ClipByValue", "...,...,...->...")
 register_rule("Identity Neg", Rule("...->...", linear=(0,)))
 register_rule("Add AddV2 Sub", Rule("...,...->...", linear=(0, 1)))
+# These sum series, which may take very long to converge on arbitrary padding.
+register_rule(
+    "Igamma IgammaGradA Igammac Polygamma RandomGammaGrad Zeta",
+    Rule("...,...->...", padding={0: 2, 1: 2}),
+)
+register_rule("Betainc", Rule("...,...,...->...", padding={0: 1, 1: 1, 2: 0}))
 register_rule("CheckNumerics CheckNumericsV2", Rule("...->...", padding={0: 0}))
 
 
@@ -29,6 +37,19 @@ register_rule("CheckNumerics CheckNumericsV2", Rule("...->...", padding={0: 0}))
 def add_n(node: Node) -> Rule:
     count = len(node.inputs)
     return Rule(",".join(["..."] * count) + "->...", linear=tuple(range(count)))
+
+
+@rule("Equal NotEqual")
+def equal(node: Node) -> str | None:
+    """Operands that do not broadcast may be allowed, and give one boolean."""
+    return "...,...->..." if node.output.rank == max(v.rank for v in node.inputs) else None
+
+
+@rule("Bitcast")
+def bitcast(node: Node) -> str:
+    """A change of the item size adds or removes a last dimension."""
+    added = node.output.rank - node.inputs[0].rank
+    return f"...{'_' * (added < 0)}->...{'_' * (added > 0)}"
 
 
 @rule("Mul")

@@ -18,14 +18,18 @@ def reduced_dims(node: Node) -> list[int] | None:
     return None if axes is None else sorted({a % rank for a in axes.ravel().tolist() if rank})
 
 
-@rule("Sum Prod Max Min Any All Mean")
+@rule("Sum Prod Max Min Any All Mean EuclideanNorm")
 def reduce(node: Node) -> Rule | None:
     if (dims := reduced_dims(node)) is None:
         return None
     rank = node.inputs[0].rank
     mapping = f"{letters(rank)}->{letters(rank, dims, '_' if node.attrs['keep_dims'] else '')}"
+    reduced = "".join(LETTERS[dim] for dim in dims)
+    if node.op == "EuclideanNorm":
+        whole = reduced if node.output.dtype.is_integer else ""
+        return Rule(mapping, whole=whole, awkward=reduced, decompose=_norm)
     if node.op == "Mean" or (node.op == "Sum" and node.output.dtype in _SHORT_FLOATS):
-        return Rule(mapping, awkward="".join(LETTERS[dim] for dim in dims), decompose=_wide_sum)
+        return Rule(mapping, awkward=reduced, decompose=_wide_sum)
     return Rule(mapping, reduction=_REDUCTIONS[node.op], linear=(0,) if node.op == "Sum" else ())
 
 
@@ -45,4 +49,11 @@ def _wide_sum(b: Builder, node: Node, x: Value, axes: Value) -> Value:
     return b.cast(total, x.dtype)
 
 
+def _norm(b: Builder, node: Node, x: Value, axes: Value) -> Value:
+    squares = b.Mul(x, b.Conj(x) if x.dtype.is_complex else x)
+    return b.Sqrt(b.Sum(squares, axes, keep_dims=node.attrs["keep_dims"]))
+
+
 register_rule("L2Loss", "...->")
+register_rule("NthElement", Rule("..._->...", padding={0: 0}))
+register_rule("IsotonicRegression", Rule("..._->..._,..._", padding={0: 0}))

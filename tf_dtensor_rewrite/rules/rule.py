@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 Outputs = Value | Sequence[Value]
 
+_REDUCTIONS = ("Add", "Mul", "Max", "Min", "Any", "All", None)
+
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
@@ -26,7 +28,8 @@ class Rule:
         reduction: How the devices' results combine when a factor that they lack is sharded: "Add",
             "Mul", "Max", "Min", "Any" or "All". None if `lower` combines them itself.
         linear: Operands in which the op is linear together, so that a pending sum can pass.
-        padding: For operands whose padding could raise an error, a harmless value to put there.
+        padding: For operands whose padding could raise an error, a harmless value to put there,
+            or a function `(b, block)` that builds one.
         shape_operand: An operand that holds the result's shape, and gets the block's instead.
         lower: Builds the per-device ops, where running the op itself on the blocks will not do.
         awkward: Factors that the op cannot have sharded, but its decomposition can.
@@ -45,6 +48,10 @@ class Rule:
 
     def __post_init__(self) -> None:
         parse(self.mapping)
+        if self.reduction not in _REDUCTIONS:
+            raise ValueError(f"A rule's reduction is one of {_REDUCTIONS}, not {self.reduction!r}.")
+        if stray := set(self.whole + self.awkward) - set(self.mapping):
+            raise ValueError(f"The mapping {self.mapping!r} has no factor {min(stray)!r}.")
 
 
 RuleMaker = Callable[[Node], Rule | str | None]
@@ -58,9 +65,14 @@ _Maker = TypeVar("_Maker", bound=RuleMaker)
 def register_rule(op_type: str, rule: str | Rule | RuleMaker) -> None:
     """Gives an op type, or several parted by spaces, a sharding rule.
 
+    The rule replaces any that the op had, in functions that are partitioned from then on.
+
     Args:
+        op_type: The op's registered name, such as "MatMul".
         rule: A mapping such as "mk,kn->mn", a Rule, or a function that makes either from a node.
     """
+    if not isinstance(op_type, str) or not op_type.split():
+        raise ValueError(f"Name the op by its registered type, such as 'MatMul', not {op_type!r}.")
     if not isinstance(rule, str | Rule) and not callable(rule):
         raise ValueError(f"A rule is a string such as 'mk,kn->mn', a Rule or a function: {rule!r}.")
     entry = Rule(rule) if isinstance(rule, str) else _ranked(rule) if callable(rule) else rule

@@ -136,19 +136,18 @@ register_rule("BroadcastTo", Rule("...,*->...", shape_operand=1))
 
 
 @rule("Tile")
-def tile(node: Node) -> Rule | None:
+def tile(node: Node) -> Rule:
     """Tiling a dimension of size 1 is a broadcast, and each device makes only its own part."""
-    if (times := node.inputs[1].tolist()) is None:
-        return None
     shape = node.inputs[0].sizes
+    times = node.inputs[1].tolist() or node.inputs[1].partial or [None] * len(shape)
     spread = [dim for dim, n in enumerate(times) if n != 1 and shape[dim] == 1]
     repeated = [dim for dim, n in enumerate(times) if n != 1 and shape[dim] != 1]
 
     def lower(site: Site) -> Value:
-        local = site.local_shape()
-        return site.b.Tile(
-            site.inputs[0], [local[d] if d in spread else n for d, n in enumerate(times)]
-        )
+        b, (x, given), local = site.b, site.inputs, site.local_shape()
+        entries = enumerate(b.Unpack(given, num=len(shape)))
+        own = [local[d] if d in spread and site.layouts[0].dims[d] else n for d, n in entries]
+        return b.Tile(x, b.Pack(own, T=given.dtype))
 
     rank = len(shape)
     mapping = f"{letters(rank, spread + repeated, '_')}->{letters(rank, repeated, '_')}"
@@ -170,15 +169,14 @@ def unpack(node: Node) -> str:
     return f"{letters(rank, gone, '_')}->{','.join([letters(rank, gone)] * len(node.outputs))}"
 
 
-@rule("Shape VariableShape Size")
+@rule("Shape Size")
 def measure(node: Node) -> Rule:
     """A shape with an unknown size: that one is measured, and the sharded ones are known."""
 
     def lower(site: Site) -> Value:
         b, (x, layout, shape) = site.b, site.blocks[0]
         dtype = node.output.dtype
-        op = "VariableShape" if x.is_resource else "Shape"
-        sizes = b.Unpack(b.op(op, x, out_type=dtype), num=len(shape))
+        sizes = b.Unpack(b.Shape(x, out_type=dtype), num=len(shape))
         whole = b.Pack(
             [n if axes else size for n, axes, size in zip(shape, layout.dims, sizes)], T=dtype
         )
@@ -192,3 +190,5 @@ def _ensure_block_shape(site: Site) -> list[Value]:
 
 
 register_rule("EnsureShape", Rule("...->...", lower=_ensure_block_shape))
+# Arithmetic on shapes, which is left only where a size is unknown. Every device does its own.
+register_rule("BroadcastArgs BroadcastGradientArgs InvertPermutation", "*->*")

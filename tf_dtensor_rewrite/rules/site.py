@@ -114,7 +114,8 @@ def _prepared(site: Site, index: int) -> Block:
     reduced = "".join(f for f in "".join(site.factors.reduced) if f in site.axes)
     if index in rule.padding:
         fill = rule.padding[index]
-        block = block._replace(value=site.masked(index, fill))
+        harmless = fill(site.b, block.value) if callable(fill) else fill
+        block = block._replace(value=site.masked(index, harmless))
     elif reduced and rule.reduction:
         fill = blocks.identity(rule.reduction, block.value.dtype)
         block = block._replace(value=site.masked(index, fill, reduced))

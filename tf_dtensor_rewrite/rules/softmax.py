@@ -3,8 +3,11 @@
 import numpy as np
 import tensorflow as tf
 
+from tf_dtensor_rewrite.collectives.abstract import all_reduce
+from tf_dtensor_rewrite.collectives.block import positions
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
+from tf_dtensor_rewrite.rules.site import Site, run_on_blocks
 
 
 def _exponentials(b: Builder, logits: Value) -> tuple[Value, Value, Value]:
@@ -30,23 +33,40 @@ def cross_entropy(b: Builder, node: Node, logits: Value, labels: Value) -> list[
     return [b.cast(loss, logits.dtype), b.cast(gradient, logits.dtype)]
 
 
-def sparse_cross_entropy(b: Builder, node: Node, logits: Value, labels: Value) -> list[Value]:
-    classes = logits.sizes[1]
-    # Looking the labels up in a table of the classes raises on a bad one, as the kernel does.
-    table = b.Range(b.const(0, labels.dtype), classes, 1)
-    labels = b.GatherV2(table, labels, 0)
-    is_label = b.Equal(b.ExpandDims(labels, 1), b.Range(b.const(0, labels.dtype), classes, 1))
-    shifted, exponentials, total = _exponentials(b, logits)
-    picked = b.Sum(b.SelectV2(is_label, shifted, np.zeros(())), -1)
-    loss = b.Sub(b.Log(b.Squeeze(total, squeeze_dims=[1])), picked)
-    gradient = b.Sub(b.RealDiv(exponentials, total), b.cast(is_label, shifted.dtype))
+def _sparse_cross_entropy(site: Site) -> list[Value]:
+    if "c" not in site.axes:
+        return run_on_blocks(site)
+    b, axes, (_, layout, shape) = site.b, site.axes["c"], site.blocks[0]
+    logits, labels = site.masked(0, -np.inf, "c"), site.masked(1, 0)
+    wide = b.cast(logits, tf.float32) if logits.dtype.size < 4 else logits
+    shifted = b.Sub(wide, all_reduce(b, b.Max(wide, 1, keep_dims=True), axes, "Max"))
+    exponentials = b.Exp(shifted)
+    is_label = b.Equal(b.ExpandDims(labels, 1), positions(b, layout, shape, 1, labels.dtype))
+    sums = b.Sum(b.Pack([exponentials, b.SelectV2(is_label, shifted, 0)]), 2, keep_dims=True)
+    total, picked = b.Unpack(all_reduce(b, sums, axes), num=2)
+    total = b.AddV2(total, b.ExpandDims(_check_labels(site, labels, total.dtype), 1))
+    loss = b.Squeeze(b.Sub(b.Log(total), picked), squeeze_dims=[1])
+    gradient = b.Sub(b.RealDiv(exponentials, total), b.cast(is_label, total.dtype))
     return [b.cast(loss, logits.dtype), b.cast(gradient, logits.dtype)]
+
+
+def _check_labels(site: Site, labels: Value, dtype: tf.DType) -> Value:
+    """Zero for a good label. A bad one is left to the kernel: it raises, or off the CPU gives NaN.
+
+    The kernel sees one class, unless it is about to raise and must tell how many there are.
+    """
+    b, classes = site.b, site.factors.sizes["c"]
+    is_bad = b.LogicalOr(b.Less(labels, 0), b.GreaterEqual(labels, classes))
+    raises = site.mesh.device_type == "CPU"
+    width = b.SelectV2(b.Any(is_bad, 0), classes, 1) if raises else b.const(1)
+    zeros = b.Fill(b.ConcatV2([b.shape(labels), b.ExpandDims(width, 0)], 0), b.const(0, dtype))
+    return b.SparseSoftmaxCrossEntropyWithLogits(zeros, b.SelectV2(is_bad, labels, 0))[0]
 
 
 register_rule("Softmax LogSoftmax", Rule("...c->...c", awkward="c", decompose=softmax))
 register_rule(
     "SparseSoftmaxCrossEntropyWithLogits",
-    Rule("bc,b->b,bc", padding={1: 0}, awkward="c", decompose=sparse_cross_entropy),
+    Rule("bc,b->b,bc", reduction=None, padding={1: 0}, lower=_sparse_cross_entropy),
 )
 
 

@@ -1,11 +1,12 @@
 """Reads and dense updates of variables. A handle has the shape and layout of its variable."""
 
 from tf_dtensor_rewrite.graph import Node
-from tf_dtensor_rewrite.rules.rule import register_rule, rule
+from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
 
 register_rule("ReadVariableOp", "...->...")
 register_rule("AssignVariableOp AssignAddVariableOp AssignSubVariableOp", "...,...->")
 register_rule("DisableCopyOnRead", "...->")
+register_rule("VarIsInitializedOp", Rule("...->", reduction=None))
 
 
 @rule("""

@@ -3,17 +3,13 @@
 import tensorflow as tf
 
 from tests.oracle import T, grad
-from tests.rules.samples import sample
+from tests.rules.samples import sample, with_gradients
 
 R = tf.raw_ops
 IMAGE, VOLUME, CHANNEL = T((3, 9, 7, 5)), T((3, 5, 6, 5, 3)), T((5,))
 STRIDED = {"strides": [1, 2, 1, 1], "padding": "SAME"}
 STRIDED_3D = {"strides": [1, 1, 2, 1, 1], "padding": "SAME"}
 POOL, POOL_3D = {"ksize": [1, 3, 2, 1], **STRIDED}, {"ksize": [1, 2, 3, 2, 1], **STRIDED_3D}
-
-
-def with_gradients(fn):
-    return lambda *args: [fn(*args), grad(fn)(*args)]
 
 
 sample(

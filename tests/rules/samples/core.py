@@ -3,10 +3,17 @@
 import tensorflow as tf
 
 from tests.oracle import T, grad
-from tests.rules.samples import sample
+from tests.rules.samples import raw, sample, sample_each
 
 R = tf.raw_ops
 A, CUBE = T((7, 6)), T((4, 5, 6))
+DYNAMIC = T((7, 6), "x-"), T((6,), "-", "bool", value=[True, False, True] * 2)
+
+
+def columns(a, keep):
+    """A matrix whose number of columns is known only at run time."""
+    return tf.gather(a, tf.where(keep)[:, 0], axis=1)
+
 
 sample("MatMul", grad(tf.matmul), A, T((6, 5)), tol=1e-3)
 sample("BatchMatMul", lambda a, b: R.BatchMatMul(x=a, y=b, adj_x=True), CUBE, T((4, 5, 3)))
@@ -15,10 +22,10 @@ sample("BatchMatMulV3", lambda a, b: R.BatchMatMulV3(x=a, y=b, Tout=tf.float32),
 sample("Einsum", grad(lambda a, b: tf.einsum("bsd,dhk->bshk", a, b)), CUBE, T((6, 2, 3)), tol=1e-3)
 sample("Einsum", lambda a: tf.einsum("iij->ij", a), T((5, 5, 6)), name="EinsumDiagonal")
 
-for op in ("Sum", "Prod", "Max", "Min", "Mean"):
-    sample(op, lambda a, op=op: getattr(R, op)(input=a, axis=[0, -1]), CUBE)
-for op in ("Any", "All"):
-    sample(op, lambda a, op=op: getattr(R, op)(input=a, axis=0), T((3, 6), dtype="bool"))
+sample_each("Sum Prod Max Min Mean EuclideanNorm", CUBE, axis=[0, -1])
+sample_each("Any All", T((3, 6), dtype="bool"), axis=0)
+sample_each("NthElement", CUBE, n=2)
+sample_each("IsotonicRegression", A)
 sample("Mean", lambda a: tf.reduce_mean(a - 4, 0), T((7, 6), dtype="int32"), name="MeanOfIntegers")
 sample("L2Loss", tf.nn.l2_loss, A)
 
@@ -49,3 +56,14 @@ sample("BroadcastTo", lambda a, b: a * tf.broadcast_to(b, [4, 5, 6]), CUBE, T((5
 sample("Tile", lambda a, b: a * tf.tile(b, [4, 1, 2]), CUBE, T((1, 5, 3)))
 sample("Pack", lambda a, b: tf.stack([a, b], 1), A, A)
 sample("Unpack", lambda a: tf.unstack(a, axis=1), CUBE)
+sample("EnsureShape", lambda a, keep: tf.ensure_shape(columns(a, keep), [7, 4]), *DYNAMIC)
+sample(
+    "Shape Size BroadcastArgs BroadcastGradientArgs",
+    lambda a, keep: [
+        tf.size(x := columns(a, keep)),
+        tf.broadcast_dynamic_shape(tf.shape(x), [2, 1, 1]),
+        raw("BroadcastGradientArgs", tf.shape(x), [1]),
+    ],
+    *DYNAMIC,
+)
+sample_each("InvertPermutation", T((3,), dtype="int32", value=[2, 0, 1]))

@@ -1,0 +1,113 @@
+"""Stateless random numbers. Each device makes its own part, and nothing is communicated.
+
+Philox turns a counter into a few numbers, so a device can start anywhere in an op's stream, and
+gets exactly the numbers that the whole op would have put there.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_dtensor_rewrite.collectives import planner
+from tf_dtensor_rewrite.collectives.block import Block, offset
+from tf_dtensor_rewrite.graph import Builder, Value
+from tf_dtensor_rewrite.layouts import Layout
+from tf_dtensor_rewrite.rules.rule import Rule, register_rule
+from tf_dtensor_rewrite.rules.site import Site
+
+MAX_CALLS = 16
+"""The most runs of the stream that a device makes apart. Past that it makes what lies between."""
+
+CHUNK = 1 << 20
+"""Numbers that are made only to be cut are made about this many at a time, or a block's worth."""
+
+PHILOX = 1
+
+
+def _stateless(site: Site) -> Value:
+    """Makes the runs of the stream that hold this device's block, and cuts off the rest."""
+    b, layout, shape = site.b, site.layouts[0], site.node.output.sizes
+    sharded = [dim for dim, count in enumerate(layout.counts) if count > 1]
+    if not sharded or not all(shape) or site.mesh.device_type == "TPU":  # XLA has other streams.
+        return planner.reshard(b, Block(site.apply()[0], layout.whole(), shape), layout).value
+
+    # There is a run for each local index before `depth`. It is made of rows that start at the
+    # next sharded dimension, `inner`, and from there on are wider than the block.
+    local, strides = site.local_shape(), [math.prod(shape[d + 1 :]) for d in range(len(shape))]
+    depth = max((dim for dim in sharded if math.prod(local[:dim]) <= MAX_CALLS), default=0)
+    inner = next((dim for dim in sharded if dim > depth), len(shape))
+    rows, row = math.prod(local[depth:inner]), math.prod(shape[inner:])
+    runs = [sum(map(math.prod, zip(index, strides))) for index in np.ndindex(*local[:depth])]
+    at_once = max(-(-max(CHUNK, math.prod(local)) // row), -(-rows * len(runs) // MAX_CALLS))
+    chunks = itertools.product(runs, range(0, rows, at_once))
+    calls = [(run + first * row, min(at_once, rows - first) * row) for run, first in chunks]
+
+    outer = {dim: strides[dim] for dim in sharded if dim <= depth}
+    target, parts = Layout.of(site.mesh, [(), *layout.dims[inner:]]), []
+    for numbers in _take(site, outer, calls):
+        if inner < len(shape):
+            wide = b.reshape(numbers, (numbers.size // row, *shape[inner:]))
+            numbers = planner.reshard(b, Block(wide, target.whole(), wide.sizes), target).value
+        parts.append(numbers)
+    return b.reshape(b.concat(parts, 0), local)
+
+
+def _take(site: Site, strides: dict[int, int], calls: Sequence[tuple[int, int]]) -> Iterator[Value]:
+    """For each start and length, that run of the stream, counted from the start of the block.
+
+    Args:
+        strides: For the dimensions that move the block's start, the numbers from index to index.
+    """
+    b, op, whole = site.b, site.node.op, site.node.output
+    if op.endswith("V2"):
+        key, counter, *others = site.inputs[1:]
+    else:
+        key, counter = b.StatelessRandomGetKeyCounter(site.inputs[1])
+        op, others = f"{op}V2", [b.const(PHILOX), *site.inputs[2:]]
+    group = 2 if whole.dtype.size == 8 else 4  # The numbers that one counter gives.
+    # A truncated normal rejects some, so it keeps 64 counters in reserve for each number.
+    counters_a_group = 64 * group if "Truncated" in op else 1
+
+    starts = b.const([start for start, _ in calls], tf.int64)
+    for dim, stride in strides.items():
+        first = offset(b, site.layouts[0], whole.sizes, dim, tf.int64)
+        starts = b.AddV2(starts, b.Mul(first, stride))
+    steps = [start for start, _ in calls] + [site.local_shape()[d] * n for d, n in strides.items()]
+    spare = group - 1 if any(step % group for step in steps) else 0
+    counters = _advanced(b, counter, b.Mul(b.FloorDiv(starts, group), counters_a_group))
+    for call, (counter, (_, length)) in enumerate(zip(counters, calls)):
+        numbers = b.op(op, [length + spare], key, counter, *others, dtype=whole.dtype)
+        if spare:
+            skipped = b.FloorMod(b.Slice(starts, [call], [1]), group)
+            numbers = b.Slice(numbers, skipped, [length])
+        yield numbers
+
+
+def _advanced(b: Builder, counter: Value, skips: Value) -> list[Value]:
+    """A 128-bit counter, low word first, plus each of some numbers."""
+    fresh = counter.node is not None and counter.node.op == "StatelessRandomGetKeyCounter"
+    if counter.shape != (2,):
+        counter = b.Slice(counter, [0], [2])
+    words = b.cast(b.Mul(b.ExpandDims(skips, 1), [1, 0]), tf.uint64)
+    sums = b.AddV2(counter, words)
+    if not fresh:  # The low word of a fresh counter is zero, and cannot overflow.
+        sums = b.AddV2(sums, b.cast(b.ReverseV2(b.Less(sums, words), [1]), tf.uint64))
+    return b.Unpack(sums, num=skips.size)
+
+
+register_rule(
+    """StatelessRandomUniform StatelessRandomUniformInt StatelessRandomUniformFullInt
+    StatelessRandomNormal StatelessTruncatedNormal StatelessRandomUniformV2
+    StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2 StatelessRandomNormalV2
+    StatelessTruncatedNormalV2""",
+    Rule("*->...", lower=_stateless),
+)
+
+
+# Keys and counters are a few words, which every device works out for itself.
+register_rule("StatelessRandomGetKeyCounter RngReadAndSkip", "*->*")
+# Its kernel gives each thread's rows their own part of the stream: only a whole run repeats it.
+register_rule("StatelessMultinomial", "*->*")
