@@ -11,12 +11,16 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, Node, tf_private
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX
 from tf_dtensor_rewrite.grappler_like.tpu.stages import CHECKS, cores_of, uses_host_resource
+from tf_dtensor_rewrite.layouts.replicas import strategy_of
 
 _MOVES = {*abstract.KINDS, abstract.ALL_SCATTER}
 _ON_A_CPU = "Run it outside the function, or on a CPU mesh by way of dr.copy_to_mesh."
 
 
 def check_kernels(program: Graph) -> Graph:
+    for mesh in program.meshes():
+        if mesh.device_type == "TPU":
+            strategy_of(mesh.devices)
     for node in program.walk():
         if node.mesh is None or node.mesh.device_type != "TPU" or uses_host_resource(node):
             continue

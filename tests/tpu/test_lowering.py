@@ -1,0 +1,136 @@
+"""What needs neither a TPU nor jaxlib: meshes, variables, the traced graph, and refusals."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_dtensor_rewrite as dr
+from tests.oracle import T, assert_holds, compare, layout
+from tests.tpu import bridge
+from tests.tpu.simulator import tpu_strategy
+from tf_dtensor_rewrite.graph import Value
+from tf_dtensor_rewrite.graph.importer import import_graph
+
+
+def lower(fn, mesh, dtype=tf.float32, config=None):
+    return dr.function(fn, config=config).lower(dr.TensorSpec((6, 8), dtype, layout("xy", mesh)))
+
+
+def all_ops(graph_def):
+    nested = [node for function in graph_def.library.function for node in function.node_def]
+    return [node.op for node in [*graph_def.node, *nested]]
+
+
+def test_a_mesh_has_its_strategys_replicas_in_order(mesh, strategy):
+    assert mesh.devices == strategy.extended.worker_devices
+    assert [device[-1] for device in mesh.devices] == list("01236745")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: dr.Mesh({"x": 8}, strategy=tpu_strategy(None)), "needs a DeviceAssignment"),
+        (lambda: dr.Mesh({"x": 4}, strategy=tpu_strategy()), "has 8 replicas"),
+        (lambda: dr.Mesh({"x": 1}, ["TPU:1"], strategy=tpu_strategy([0])), "Leave `devices` out"),
+        (lambda: dr.Mesh({"x": 1}, strategy=tf.distribute.get_strategy()), "must be a TPUStrategy"),
+    ],
+)
+def test_a_strategy_that_does_not_fit_is_refused(make, message):
+    with pytest.raises(dr.MeshError, match=message):
+        make()
+
+
+def test_tpu_devices_need_their_strategy():
+    mesh = dr.Mesh({"x": 2, "y": 1}, ["TPU:7", "TPU:0"])
+    with pytest.raises(dr.MeshError, match="strategy=tpu_strategy"):
+        lower(tf.sin, mesh)
+
+
+def test_raw_ops_cannot_reach_a_tpu(mesh):
+    with pytest.raises(dr.MeshError, match='Use "xla"'):
+        lower(tf.sin, mesh, config=dr.Config(collectives="raw_ops")).graph_def  # noqa: B018
+
+
+@pytest.mark.parametrize("fn", [lambda x: x, tf.zeros_like, tf.reduce_sum])
+def test_the_graph_def_holds_one_strategy_run(mesh, fn):
+    graph_def = lower(fn, mesh).graph_def
+    (metadata,) = (node for node in graph_def.node if node.op == "TPUReplicateMetadata")
+    assert metadata.attr["num_replicas"].i == 8 and metadata.attr["device_assignment"].list.i
+    assert not [op for op in all_ops(graph_def) if op.startswith(("DTensor", "Mesh", "Collective"))]
+    with tf.Graph().as_default():
+        tf.graph_util.import_graph_def(graph_def)
+
+
+def test_the_replicas_function_does_not_grow_with_the_mesh():
+    def size(count):
+        mesh = dr.Mesh({"x": 1, "y": count}, strategy=tpu_strategy(range(count)))
+        graph_def = lower(lambda x: tf.matmul(x, x, transpose_b=True), mesh).graph_def
+        return sum(len(function.node_def) for function in graph_def.library.function)
+
+    assert size(2) == size(8)
+
+
+def test_the_bridge_takes_a_graph_that_the_host_shares(mesh):
+    total = tf.Variable(tf.ones(8))
+
+    def accumulate(x):
+        return x + total.assign_add(tf.reduce_sum(x * total, 0))
+
+    graph_def = lower(accumulate, mesh).graph_def
+    *blocks, handle = (node.name for node in graph_def.node if node.op == "Placeholder")
+    params = {name: Value(tf.float32, (3, 2)) for name in blocks}
+    params[handle] = Value(tf.resource, (8,), tf.float32)
+    graph = import_graph(graph_def, [f"output_{i}" for i in range(8)], inputs=params)
+    text = bridge.clustered(graph)
+    assert text.count("tf_device.cluster_func") == 2 and "TPUReplicate" not in text
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype", "message"),
+    [
+        (lambda x: tf.as_string(x), tf.float32, "AsString has no TPU kernel"),
+        (lambda x: tf.py_function(abs, [x], x.dtype), tf.float32, "EagerPyFunc has no TPU kernel"),
+        (lambda x: tf.linalg.logm(x[:, :6]), tf.complex64, "MatrixLogarithm has no TPU kernel"),
+        (lambda x: tf.raw_ops.Add(x=x, y=x), tf.string, "Add has no TPU kernel for string"),
+        (lambda x: tf.map_fn(lambda row: tf.print(row) or row, x), tf.float32, "no TPU kernel"),
+    ],
+)
+def test_an_op_without_a_kernel_is_refused_with_its_line(mesh, fn, dtype, message):
+    with pytest.raises(ValueError, match=rf"test_lowering\.py:\d+ .*{message}"):
+        lower(fn, mesh, dtype)
+
+
+def test_complex128_is_refused_where_tensorflow_knows_the_tpu(mesh):
+    if bridge.HAS_TPU_KERNELS:
+        with pytest.raises(ValueError, match="Mul has no TPU kernel for complex128"):
+            lower(lambda x: x * x, mesh, tf.complex128)
+    else:
+        assert "Mul" in all_ops(lower(lambda x: x * x, mesh, tf.complex128).graph_def)
+
+
+def test_an_unbounded_loop_cannot_be_differentiated(mesh):
+    def gradient(x):
+        y = tf.while_loop(lambda y: tf.reduce_sum(y) < 9, lambda y: [y * y], [x])
+        return tf.gradients(y, x)
+
+    with pytest.raises(ValueError, match="maximum_iterations"):
+        lower(gradient, mesh)
+
+
+def test_variables_and_shards_are_made_without_compiling(mesh):
+    def initial():
+        return tf.random.stateless_truncated_normal((5, 6), [1, 2])
+
+    w = dr.Variable(initial, layout("xy", mesh))
+    assert_holds(w, initial(), tol=0)
+    w.assign_add(dr.shard(np.ones((5, 6), np.float32), w.layout))
+    assert_holds(w, initial() + 1, tol=0)
+
+
+def test_the_local_back_end_runs_a_tpus_program_on_the_host(mesh):
+    def step(x, w):
+        return w.assign_add(tf.matmul(x, x, transpose_a=True))[1:]
+
+    x, w = T((5, 6), "xy"), T((6, 6), "y-", variable=True)
+    program = compare(step, x, w, mesh=mesh, config=dr.Config(collectives="local"))
+    assert "TPUReplicateMetadata" not in all_ops(program.graph_def)

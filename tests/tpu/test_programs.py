@@ -1,0 +1,165 @@
+"""Whole programs on the simulated TPU, against unsharded TensorFlow."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_dtensor_rewrite as dr
+from tests.oracle import T, assert_holds, compare, kinds, layout
+from tf_dtensor_rewrite.collectives import xla
+
+pytestmark = pytest.mark.tpu
+
+
+def normalised(x):
+    mean, variance = tf.nn.moments(x, [-1], keepdims=True)
+    return (x - mean) * tf.math.rsqrt(variance + 1e-5)
+
+
+def transformer_step(tokens, labels, *weights):
+    table, query, key, value, mixer, up, down = weights
+    with tf.GradientTape() as tape:
+        x = tf.gather(table, tokens)
+        q, k, v = (tf.einsum("bsd,dhk->bshk", normalised(x), w) for w in (query, key, value))
+        mask = tf.linalg.band_part(tf.ones([tokens.shape[1]] * 2), -1, 0)
+        attention = tf.nn.softmax(tf.einsum("bshk,bthk->bhst", q, k) / 8 - 1e9 * (1 - mask))
+        x += tf.einsum("bshk,hkd->bsd", tf.einsum("bhst,bthk->bshk", attention, v), mixer)
+        x += tf.nn.gelu(normalised(x) @ up) @ down
+        logits = tf.matmul(normalised(x), table, transpose_b=True)
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+    for weight, gradient in zip(weights, tape.gradient(loss, weights)):
+        weight.assign_sub(0.1 * tf.convert_to_tensor(gradient))
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("batch", "vocabulary", "heads", "hidden", "d"),
+    [(4, 16, 4, 16, "-"), (3, 13, 6, 10, "-"), (4, 16, 4, 16, "x")],
+    ids=["megatron", "uneven", "fsdp"],
+)
+def test_a_transformer_trains_in_one_computation(tpu, mesh, batch, vocabulary, heads, hidden, d):
+    tokens = T((batch, 5), "x-", "int32", high=vocabulary)
+    weights = [((vocabulary, 8), f"y{d}"), *[((8, heads, 2), f"{d}y-")] * 3]
+    weights += [((heads, 2, 8), f"y-{d}"), ((8, hidden), f"{d}y"), ((hidden, 8), f"y{d}")]
+    weights = [T(shape, spec, variable=True) for shape, spec in weights]
+    program = compare(transformer_step, tokens, tokens, *weights, mesh=mesh)
+    assert "all_reduce" in kinds(program) and not program.fallbacks
+    assert len(tpu.modules) == 1
+
+
+def test_wrong_groups_are_noticed(tpu, mesh, monkeypatch):
+    """The comparisons above mean something."""
+    reduce = xla._reduce
+
+    def across(b, value, result, groups, *rest):
+        return reduce(b, value, result, groups.T.reshape(groups.shape), *rest)
+
+    monkeypatch.setattr(xla, "_reduce", across)
+    with pytest.raises(AssertionError, match="Not equal"):
+        compare(tf.matmul, T((4, 8), "xy"), T((8, 2), "y-"), mesh=mesh, out="x-")
+
+
+def test_keras_fits_as_it_does_unsharded(tpu, mesh):
+    def model():
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Dense(12, "relu", name="up"), keras.layers.Dropout(0.25, seed=1)]
+        built = keras.Sequential([keras.Input((5,)), *layers, keras.layers.Dense(3, name="down")])
+        built.compile(keras.optimizers.Adam(0.01), "mse")
+        return built
+
+    x, y = T((16, 5)).array(), T((16, 3)).array()
+    layouts = {".*up/kernel": (None, "y"), ".*down/kernel": ("y", None)}
+    models = [model(), dr.keras.distribute(model(), mesh, layouts, batch_axis="x")]
+    losses = [m.fit(x, y, 8, epochs=2, shuffle=False, verbose=0).history["loss"] for m in models]
+    np.testing.assert_allclose(*losses, rtol=1e-4)
+    for want, got in zip(*(m.get_weights() for m in models)):
+        np.testing.assert_allclose(got, want, atol=1e-4)
+    assert len(tpu.modules) == 1 and "all_reduce" in tpu.modules[0]
+
+
+def test_a_loop_with_collectives_stays_on_the_cores(tpu, mesh):
+    def iterate(x, w):
+        def body(i, x):
+            w.assign_add(0.01 * tf.matmul(x, x, transpose_a=True))
+            return i + 1, tf.tanh(tf.roll(x, 1, 0) @ w)
+
+        return tf.while_loop(lambda i, x: (i < 3) & (tf.norm(x) > 0), body, (0, x))[1] @ w
+
+    compare(iterate, T((5, 6), "xy"), T((6, 6), "y-", variable=True), mesh=mesh)
+    assert len(tpu.modules) == 1 and "hlo.while" in tpu.modules[0]
+
+
+@pytest.mark.parametrize("sign", [1.0, -1.0])
+def test_all_cores_take_one_branch(tpu, mesh, sign):
+    def branch(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.cond(sign * tf.reduce_sum(x) > 0, lambda: tf.sin(x * x) * x, lambda: x[::-1])
+        return y, tape.gradient(y, x)
+
+    compare(branch, T((5, 6), "xy"), mesh=mesh)
+    assert len(tpu.modules) == 1
+
+
+def test_a_loop_is_differentiated(tpu, mesh):
+    def gradient(x, w):
+        def body(i, x):
+            return i + 1, tf.tanh(x @ w)
+
+        with tf.GradientTape() as tape:
+            y = tf.while_loop(lambda i, _: i < 3, body, (0, x), maximum_iterations=3)[1]
+        return tape.gradient(y, w)
+
+    compare(gradient, T((5, 6), "x-"), T((6, 6), "-y", variable=True), mesh=mesh)
+    assert len(tpu.modules) == 1
+
+
+def test_a_scan_fills_a_tensor_array(tpu, mesh):
+    compare(lambda x: tf.scan(lambda a, b: a * 0.5 + b, x), T((3, 5, 6), "-xy"), mesh=mesh)
+
+
+@pytest.mark.parametrize(("limit", "element"), [(4, "f32"), (8, "bf16")])
+def test_a_large_group_sums_bfloat16_in_float32(tpu, mesh, limit, element):
+    terms = [[256], *[[1]] * 7] if element == "f32" else 1  # In bfloat16, 256 + 1 is 256.
+    x = dr.shard(T((8, 2), dtype="bfloat16", value=terms).array(), layout("(xy)-", mesh))
+    config = dr.Config(bf16_max_group_size=limit)
+    total = dr.function(lambda x: tf.matmul(x[:, :1] * 0 + 1, x, True), config=config)(x)
+    assert total.numpy().tolist() == [[264 if element == "f32" else 8] * 2]
+    assert re.findall(r"all_reduce.*?tensor<(b?f\d+)>", tpu.modules[0], re.DOTALL) == [element]
+
+
+DRAWS = {
+    "uniform": lambda seed: tf.random.stateless_uniform([9, 7], seed),
+    "aligned": lambda seed: tf.random.stateless_uniform([8, 16], seed),
+    "bfloat16": lambda seed: tf.random.stateless_uniform([9, 7], seed, dtype=tf.bfloat16),
+    "float16": lambda seed: tf.random.stateless_uniform([9, 7], seed, dtype=tf.float16),
+    "integers": lambda seed: tf.random.stateless_uniform([9, 7], seed, -5, 1000, tf.int32),
+    "bits": lambda seed: tf.random.stateless_uniform([9, 7], seed, None, None, tf.uint32),
+    "normal": lambda seed: tf.random.stateless_normal([9, 7], seed),
+    "truncated": lambda seed: tf.random.stateless_truncated_normal([9, 7], seed),
+    "float64": lambda seed: tf.random.stateless_uniform([9, 7], seed, dtype=tf.float64),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_stateless_random_numbers_are_those_of_the_cpu(tpu, mesh, name):
+    seed = T((2,), dtype="int32", value=[-3, 2**31 - 1])
+    compare(DRAWS[name], seed, mesh=mesh, out="xy", tol=1e-5 if name == "normal" else 0)
+    assert "rng" not in "".join(tpu.modules)
+
+
+def test_replicas_agree_on_a_stateful_draw(tpu, mesh):
+    x = dr.shard(np.zeros((4, 3), np.float32), layout("x-", mesh))
+    noisy = dr.function(lambda x: x + tf.random.normal([4, 3]))
+    first = noisy(x)
+    assert_holds(first, first.numpy(), tol=0)
+    assert len(np.unique([first.numpy(), noisy(x).numpy()])) == 24
+
+
+def test_an_index_out_of_range_is_clamped_as_the_manual_says(tpu, mesh):
+    table = T((8, 4)).array()
+    gather = dr.function(lambda table, ids: tf.gather(table, ids))
+    assert_holds(gather(dr.shard(table, layout("-y", mesh)), np.array([1, 9])), table[[1, 7]])
