@@ -92,7 +92,7 @@ def test_the_bridge_takes_a_graph_that_the_host_shares(mesh):
         (lambda x: tf.py_function(abs, [x], x.dtype), tf.float32, "EagerPyFunc has no TPU kernel"),
         (lambda x: tf.linalg.logm(x[:, :6]), tf.complex64, "MatrixLogarithm has no TPU kernel"),
         (lambda x: tf.raw_ops.Add(x=x, y=x), tf.string, "Add has no TPU kernel for string"),
-        (lambda x: tf.map_fn(lambda row: tf.print(row) or row, x), tf.float32, "no TPU kernel"),
+        (lambda x: tf.map_fn(lambda row: tf.math.special.dawsn(row), x), tf.float32, "Dawsn has no TPU"),
     ],
 )
 def test_an_op_without_a_kernel_is_refused_with_its_line(mesh, fn, dtype, message):

@@ -11,18 +11,21 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, Node, tf_private
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX
 from tf_dtensor_rewrite.grappler_like.tpu.stages import CHECKS, cores_of, uses_host_resource
+from tf_dtensor_rewrite.grappler_like.tpu.substitutes import substitute
 from tf_dtensor_rewrite.layouts.replicas import strategy_of
 
 _MOVES = {*abstract.KINDS, abstract.ALL_SCATTER}
+# XLA has kernels for these, but the bridge that stands before it on a TPU turns them away.
+_NOT_BRIDGED = {"MaxPoolV2", "MaxPoolGradV2", "MaxPoolGradGradV2", "RandomGammaGrad"}
 _ON_A_CPU = "Run it outside the function, or on a CPU mesh by way of dr.copy_to_mesh."
 
 
 def check_kernels(program: Graph) -> Graph:
-    for mesh in program.meshes():
-        if mesh.device_type == "TPU":
-            strategy_of(mesh.devices)
-    for node in program.walk():
-        if node.mesh is None or node.mesh.device_type != "TPU" or uses_host_resource(node):
+    tpus = [mesh for mesh in program.meshes() if mesh.device_type == "TPU"]
+    for mesh in tpus:
+        strategy_of(mesh.devices)
+    for node in substitute(program).walk() if tpus else ():
+        if node.mesh not in tpus or uses_host_resource(node):
             continue
         if problem := next(_problems(node), None):
             raise UnsupportedError(f"{node.origin} cannot run on a TPU: {problem}")
@@ -48,7 +51,7 @@ def _problems(node: Node) -> Iterator[str]:
 
 def _missing_kernel(op: str, attrs: dict[str, Any]) -> Iterator[str]:
     misfits = [_misfits(constraints, attrs) for constraints in _kernels(op)]
-    if not misfits:
+    if not misfits or op in _NOT_BRIDGED:
         yield f"{op} has no TPU kernel. {_ON_A_CPU}"
     elif all(misfits):
         yield f"{op} has no TPU kernel for {min(misfits, key=len)[0].name}. Use another dtype."

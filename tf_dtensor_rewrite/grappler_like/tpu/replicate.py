@@ -24,6 +24,7 @@ from tf_dtensor_rewrite.grappler_like.order_effects import order_effects
 from tf_dtensor_rewrite.grappler_like.prune import prune
 from tf_dtensor_rewrite.grappler_like.tpu import philox
 from tf_dtensor_rewrite.grappler_like.tpu.stages import outline_stages
+from tf_dtensor_rewrite.grappler_like.tpu.substitutes import substitute
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.layouts.replicas import strategy_of
 
@@ -41,7 +42,7 @@ def backend_for(meshes: Sequence[Mesh], config: Config) -> XlaBackend:
 
 def finish(program: Graph, backend: XlaBackend) -> Graph:
     """The graph that the host runs. Leaves the program as it is."""
-    program = program.copy()
+    program = substitute(program)
     for index, call in enumerate(() if backend.on_host else outline_stages(program)):
         assert call.mesh is not None
         run = strategy_run(replica_function(call.regions[0]), call.mesh, f"stage_{index}")

@@ -1,0 +1,98 @@
+"""Replaces ops that TensorFlow's TPU bridge rejects by others that mean the same.
+
+    o = OptionalFromValue(x); y = OptionalGetValue(o)      ->      o = Identity(x); y = Identity(o)
+
+The gradient of a branch keeps its values in optionals, unless it was traced for XLA.
+"""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.collectives.block import filled
+from tf_dtensor_rewrite.errors import UnsupportedError
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
+from tf_dtensor_rewrite.graph.ir import BRANCHES
+from tf_dtensor_rewrite.grappler_like.prune import prune
+
+
+def substitute(program: Graph) -> Graph:
+    """A copy of the program, without those ops on its TPU meshes."""
+    return prune(rewrite_nodes(_unwrap_optionals(program.copy()), _substitute))
+
+
+def _substitute(b: Builder, node: Node) -> list[Value] | None:
+    if node.op not in _SUBSTITUTES or node.once or not _is_on_tpu(node):
+        return None
+    outputs = _SUBSTITUTES[node.op](b, node)
+    for new, old in zip(outputs, node.outputs):
+        new.layout = old.layout
+    return outputs
+
+
+def _is_on_tpu(node: Node) -> bool:
+    return node.mesh is not None and node.mesh.device_type == "TPU"
+
+
+def _update_slice(b: Builder, node: Node) -> list[Value]:
+    """A slice's gradient puts values in their places, and ones there to tell which they are."""
+    old, *bounds, new = node.inputs
+    masks = {name: mask for name, mask in node.attrs.items() if name.endswith("_mask")}
+    whole = b.cast(b.shape(old), bounds[0].dtype)
+    part = b.shape(b.StridedSlice(old, *bounds, **masks))
+    spread, marks = (
+        b.StridedSliceGrad(whole, *bounds, b.BroadcastTo(value, part), **masks)
+        for value in (b.reshape(new, new.sizes[-part.size :] if part.size else ()), b.const(1))
+    )
+    return [b.SelectV2(b.Equal(marks, 1), spread, old)]
+
+
+_SUBSTITUTES: dict[str, Callable[[Builder, Node], list[Value]]] = {
+    "TensorStridedSliceUpdate": _update_slice,
+    "MatrixDiagPart": lambda b, node: [b.MatrixDiagPartV3(node.inputs[0], 0, 0)],
+    "DisableCopyOnRead": lambda b, node: [],
+}
+
+
+def _unwrap_optionals(graph: Graph) -> Graph:
+    for node in filter(_is_on_tpu, list(graph.nodes)):
+        for region in node.regions:
+            for param, operand in zip(region.params, node.region_inputs):
+                if node.op in BRANCHES:
+                    _retype(param, operand)
+            _unwrap_optionals(region)
+        if node.op in BRANCHES:
+            _unwrap_results(node)
+        elif _holds_one_tensor(node):
+            node.op, node.attrs = "Identity", {"T": node.inputs[0].dtype}
+            _retype(node.output, node.inputs[0])
+    return graph
+
+
+def _holds_one_tensor(node: Node) -> bool:
+    is_access = node.op in ("OptionalFromValue", "OptionalGetValue", "Identity")
+    return is_access and len(node.inputs) == 1 and not node.inputs[0].is_handle
+
+
+def _unwrap_results(branch: Node) -> None:
+    """Where one branch returns a tensor for an optional, the others return zeros for none."""
+    for index, output in enumerate(branch.outputs):
+        results = [region.results[index] for region in branch.regions]
+        tensor = next((value for value in results if not value.is_handle), None)
+        if output.dtype != tf.variant or tensor is None:
+            continue
+        if not tensor.is_static:
+            raise UnsupportedError(
+                f"{branch.origin} cannot run on a TPU: its gradient needs a value of shape "
+                f"{tensor.shape}, and XLA needs every size. Give the value a static shape."
+            )
+        _retype(output, tensor)
+        for region, result in zip(branch.regions, results):
+            if result.is_handle:
+                region.results[index] = filled(Builder(region.nodes).at(branch), tensor, {}, 0)
+                region.results[index].layout = result.layout
+
+
+def _retype(optional: Value, tensor: Value) -> None:
+    if optional.dtype == tf.variant and not tensor.is_handle:
+        optional.dtype, optional.shape, optional.content = tensor.dtype, tensor.shape, None
