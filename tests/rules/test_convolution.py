@@ -35,6 +35,17 @@ def test_any_window_gives_the_unsharded_values_and_gradients(seed):
     assert "all_gather" not in kinds(program)
 
 
+def test_padding_takes_no_gradient_from_a_window_of_minus_infinity():
+    def pool(x, weights):
+        attrs = {"ksize": [1, 3, 1, 1], "strides": [1] * 4, "padding": "SAME"}
+        y = tf.raw_ops.MaxPool(input=x, **attrs)
+        operands = {"orig_input": x, "orig_output": y, "grad": weights, **attrs}
+        lowest = operands | {"orig_output": x}
+        return y, tf.raw_ops.MaxPoolGrad(**operands), tf.raw_ops.MaxPoolGradGrad(**lowest)
+
+    compare(pool, T((1, 7, 2, 1), "-x--", value=float("-inf")), T((1, 7, 2, 1), "-x--"))
+
+
 def test_a_convolution_moves_only_its_halos(config):
     image, kernel = T((1, 16, 8, 4), "-x--"), T((3, 3, 4, 4))
     program = compare(lambda x, w: tf.nn.conv2d(x, w, 1, "SAME"), image, kernel, config=config)

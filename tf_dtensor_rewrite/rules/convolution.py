@@ -6,6 +6,7 @@ for each position of the window, `w` is the filter, and `s` holds the shape of t
 
 import dataclasses
 import functools
+import math
 import string
 from collections.abc import Sequence
 from typing import Any
@@ -127,9 +128,8 @@ def _slide(geometry: _Geometry, site: Site) -> list[Value]:
     inputs, attrs = site.inputs, _local_attrs(site, geometry, unpadded=bool(windows))
     for index, role in roles:
         if role in spans and windows:
-            maximised = index == 0 and op.startswith(("MaxPool", "Dilation"))
-            fill = identity("Max", image.value.dtype) if maximised else None
-            inputs[index] = fetch(b, site.blocks[index], spans[role], fill)
+            block, fill = _outside_image(site) if index == 0 else (site.blocks[index], None)
+            inputs[index] = fetch(b, block, spans[role], fill)
         elif role == "s":
             sizes = {d: n for d, n in enumerate(site.local_shape()) if n is not None}
             if result == "x":  # The batch may be unknown, but the gradient has it.
@@ -145,6 +145,19 @@ def _slide(geometry: _Geometry, site: Site) -> list[Value]:
     if result == "x" and windows:
         output = crop(b, Block(output, site.layouts[0], site.shapes[0]), spans["x"])
     return [output]
+
+
+def _outside_image(site: Site) -> tuple[Block, Any]:
+    """The first operand, and what to put around it that no window will pick as its largest."""
+    op, block, dtype = site.node.op, site.blocks[0], site.inputs[0].dtype
+    if not op.startswith(("MaxPool", "Dilation")):
+        return block, None
+    if "GradGrad" in op and dtype.is_floating:  # It looks for the item that equals the largest.
+        return block, math.nan
+    if op.startswith("MaxPoolGrad") and site.node.attrs["padding"] != "VALID":
+        # The first of equals wins, so a real -inf has to be raised above the padding.
+        block = block._replace(value=site.b.Maximum(block.value, dtype.min))
+    return block, identity("Max", dtype)
 
 
 def _shape(site: Site, index: int, like: Value, sizes: dict[int, int]) -> Value:

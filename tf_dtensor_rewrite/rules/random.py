@@ -31,7 +31,7 @@ def _stateless(site: Site) -> Value:
     """Makes the runs of the stream that hold this device's block, and cuts off the rest."""
     b, layout, shape = site.b, site.layouts[0], site.node.output.sizes
     sharded = [dim for dim, count in enumerate(layout.counts) if count > 1]
-    if not sharded or not all(shape) or site.mesh.device_type == "TPU":  # XLA has other streams.
+    if not sharded or not all(shape):
         return planner.reshard(b, Block(site.apply()[0], layout.whole(), shape), layout).value
 
     # There is a run for each local index before `depth`. It is made of rows that start at the

@@ -55,5 +55,4 @@ def _norm(b: Builder, node: Node, x: Value, axes: Value) -> Value:
 
 
 register_rule("L2Loss", "...->")
-register_rule("NthElement", Rule("..._->...", padding={0: 0}))
 register_rule("IsotonicRegression", Rule("..._->..._,..._", padding={0: 0}))

@@ -135,25 +135,6 @@ register_rule("Fill", Rule("*,*->...", shape_operand=0))
 register_rule("BroadcastTo", Rule("...,*->...", shape_operand=1))
 
 
-@rule("Tile")
-def tile(node: Node) -> Rule:
-    """Tiling a dimension of size 1 is a broadcast, and each device makes only its own part."""
-    shape = node.inputs[0].sizes
-    times = node.inputs[1].tolist() or node.inputs[1].partial or [None] * len(shape)
-    spread = [dim for dim, n in enumerate(times) if n != 1 and shape[dim] == 1]
-    repeated = [dim for dim, n in enumerate(times) if n != 1 and shape[dim] != 1]
-
-    def lower(site: Site) -> Value:
-        b, (x, given), local = site.b, site.inputs, site.local_shape()
-        entries = enumerate(b.Unpack(given, num=len(shape)))
-        own = [local[d] if d in spread and site.layouts[0].dims[d] else n for d, n in entries]
-        return b.Tile(x, b.Pack(own, T=given.dtype))
-
-    rank = len(shape)
-    mapping = f"{letters(rank, spread + repeated, '_')}->{letters(rank, repeated, '_')}"
-    return Rule(mapping, lower=lower)
-
-
 @rule("Pack")
 def pack(node: Node) -> Rule:
     rank, count = node.output.rank, len(node.inputs)
@@ -191,4 +172,4 @@ def _ensure_block_shape(site: Site) -> list[Value]:
 
 register_rule("EnsureShape", Rule("...->...", lower=_ensure_block_shape))
 # Arithmetic on shapes, which is left only where a size is unknown. Every device does its own.
-register_rule("BroadcastArgs BroadcastGradientArgs InvertPermutation", "*->*")
+register_rule("BroadcastArgs BroadcastGradientArgs", "*->*")

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.block import Block, block_index
-from tf_dtensor_rewrite.collectives.exchange import Piece, everything, exchange
+from tf_dtensor_rewrite.collectives.exchange import exchange
 from tf_dtensor_rewrite.graph import Builder, Value
 from tf_dtensor_rewrite.layouts import Axes
 from tf_dtensor_rewrite.layouts.layout import block_size
+from tf_dtensor_rewrite.rules.movement import pieces
 
 
 class Spans(NamedTuple):
@@ -86,11 +87,10 @@ class Window:
 
 def fetch(b: Builder, block: Block, spans: Mapping[int, Spans], fill: Any = None) -> Value:
     """This device's spans of a tensor, with `fill` where they lie outside it."""
-    shape, moves = list(block.shape), [[(r, r)] for r in everything(block.shape)]
-    for dim, along in spans.items():
-        shape[dim], moves[dim] = len(along.starts) * along.length, along.moves(block.shape[dim])
-    pieces = [Piece(0, *zip(*pairs)) for pairs in itertools.product(*moves)]
-    return exchange(b, [block], pieces, block.layout, tuple(shape), fill).value
+    moves = {dim: along.moves(block.shape[dim]) for dim, along in spans.items()}
+    sizes = {dim: len(along.starts) * along.length for dim, along in spans.items()}
+    shape = tuple(sizes.get(dim, size) for dim, size in enumerate(block.shape))
+    return exchange(b, [block], pieces(block.shape, moves), block.layout, shape, fill).value
 
 
 def crop(b: Builder, wide: Block, spans: Mapping[int, Spans]) -> Value:

@@ -24,7 +24,6 @@ sample("Einsum", lambda a: tf.einsum("iij->ij", a), T((5, 5, 6)), name="EinsumDi
 
 sample_each("Sum Prod Max Min Mean EuclideanNorm", CUBE, axis=[0, -1])
 sample_each("Any All", T((3, 6), dtype="bool"), axis=0)
-sample_each("NthElement", CUBE, n=2)
 sample_each("IsotonicRegression", A)
 sample("Mean", lambda a: tf.reduce_mean(a - 4, 0), T((7, 6), dtype="int32"), name="MeanOfIntegers")
 sample("L2Loss", tf.nn.l2_loss, A)
@@ -66,4 +65,3 @@ sample(
     ],
     *DYNAMIC,
 )
-sample_each("InvertPermutation", T((3,), dtype="int32", value=[2, 0, 1]))
