@@ -57,6 +57,16 @@ def test_weights_and_optimizer_state_cross_in_both_directions(copy, sharded, tmp
     assert specs(other.weights[:1]) == [("data", None)]
 
 
+def test_a_checkpoint_restores_optimizer_state_that_is_made_later(tmp_path):
+    source, results = trained(mlp()), []
+    for target in mlp(), distributed(mlp()):
+        target.compile("adam", LOSS)
+        through_checkpoint(source, target, tmp_path)
+        target.optimizer.build(target.trainable_weights)
+        results.append(state(target))
+    assert_close(*results, tol=0)
+
+
 def test_a_keras_file_opens_plainly_or_sharded(sharded, tmp_path):
     sharded.save(tmp_path / "model.keras")
     plain = keras.saving.load_model(tmp_path / "model.keras")

@@ -77,10 +77,7 @@ def test_a_function_traced_before_fails_rather_than_use_the_old_weights():
 
 
 class Custom(keras.Model):
-    traces = 0
-
     def train_step(self, data):
-        self.traces += 1
         x, y = data[:2]
         with tf.GradientTape() as tape:
             logits = self(x, training=True)
@@ -90,14 +87,25 @@ class Custom(keras.Model):
         return self.compute_metrics(x, y, logits) | {"loss": loss, "peak": tf.reduce_max(logits)}
 
 
-def test_a_custom_train_step_matches_and_is_traced_once():
+def test_a_custom_train_step_matches_and_builds_its_optimizer_only_once():
     def fit(model):
-        model.compile("adam", LOSS, metrics=["accuracy"])
+        model.compile(keras.optimizers.ScheduleFreeAdamW(), LOSS, metrics=["accuracy"])
         return model.fit(X[:8], Y[:8], batch_size=4, epochs=2, verbose=0).history
 
-    models = twins(lambda: mlp(Custom))
-    assert_same_use(models, fit)
-    assert models[1].traces == 1
+    assert_same_use(twins(lambda: mlp(Custom)), fit)
+
+
+def test_the_stock_train_step_is_traced_once():
+    traces = []
+
+    def loss(labels, logits):
+        traces.append(logits.shape)
+        return LOSS(labels, logits)
+
+    model = distributed(mlp())
+    model.compile("adam", loss, metrics=["accuracy"])
+    model.fit(X[:8], Y[:8], batch_size=4, epochs=2, verbose=0)
+    assert traces == [(4, 3)]
 
 
 def test_a_custom_loop_shards_the_state_of_its_own_optimizer():

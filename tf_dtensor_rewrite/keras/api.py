@@ -8,7 +8,7 @@ import keras
 
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError
-from tf_dtensor_rewrite.keras import hooks, keras_private, steps, weights
+from tf_dtensor_rewrite.keras import hooks, keras_private, weights
 from tf_dtensor_rewrite.keras.distribution import Distribution
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
@@ -82,7 +82,7 @@ def lower(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) 
             f"The model {model.name!r} has no training step to plan. Call dr.keras.distribute and "
             "model.compile first."
         )
-    return steps.Step(model.train_step, distribution).lower((x, y, sample_weight))
+    return hooks.partitioned_step(model, "train", distribution).lower((x, y, sample_weight))
 
 
 def _check_model(model: Any) -> None:

@@ -18,7 +18,6 @@ import tensorflow as tf
 from tf_dtensor_rewrite.keras import keras_private, steps, weights
 from tf_dtensor_rewrite.keras.distribution import Distribution
 from tf_dtensor_rewrite.layouts import Layout
-from tf_dtensor_rewrite.runtime.context import is_partitioning
 
 Method = Callable[..., Any]
 
@@ -33,6 +32,7 @@ class Scope:
 
 open_scope = contextvars.ContextVar[Scope | None]("open_scope", default=None)
 _slot_layout = contextvars.ContextVar[Layout | None]("slot_layout", default=None)
+_is_stock_step = contextvars.ContextVar("is_stock_step", default=False)
 
 
 @contextlib.contextmanager
@@ -50,7 +50,6 @@ def install() -> None:
     _wrap(keras.Variable, keras_private.FROM_INITIALIZER, _initialize)
     _wrap(keras.Optimizer, "add_variable_from_reference", _add_slot)
     _wrap(keras.Optimizer, "apply", _apply)
-    _wrap(keras.optimizers.LossScaleOptimizer, "apply", _apply)
     _wrap(keras.Metric, "add_variable", _add_metric_variable)
     for kind in ("train", "test", "predict"):
         _wrap(keras.Model, f"make_{kind}_function", functools.partial(_make_function, kind))
@@ -104,7 +103,7 @@ def _add_slot(
 def _apply(
     original: Method, optimizer: keras.Optimizer, grads: Any, trainable_variables: Any = None
 ) -> Any:
-    if not optimizer.built and trainable_variables is not None and is_partitioning():
+    if not optimizer.built and trainable_variables is not None and _is_stock_step.get():
         trainable_variables = list(trainable_variables)
         _traced_aside(lambda: optimizer.build(trainable_variables))
         optimizer.built = True
@@ -113,7 +112,7 @@ def _apply(
 
 def _add_metric_variable(original: Method, *args: Any, **kwargs: Any) -> keras.Variable:
     add = functools.partial(original, *args, **kwargs)
-    return _traced_aside(add) if is_partitioning() else add()
+    return _traced_aside(add) if _is_stock_step.get() else add()
 
 
 def _traced_aside(build: Callable[[], Any]) -> Any:
@@ -138,11 +137,28 @@ def _export(original: Method, model: keras.Model, *args: Any, **kwargs: Any) -> 
         return original(model, *args, **kwargs)
 
 
+def partitioned_step(model: keras.Model, kind: str, distribution: Distribution) -> steps.Step:
+    """The model's "train", "test" or "predict" step.
+
+    Keras's own steps do the same whether or not their optimizer and metrics are built, so their
+    first trace can be kept. Another step may not, and neither does scaling the loss.
+    """
+    method = getattr(model, f"{kind}_step")
+    is_stock = getattr(method, "__func__", None) is getattr(keras.Model, f"{kind}_step")
+    scales = isinstance(getattr(model, "optimizer", None), keras.optimizers.LossScaleOptimizer)
+
+    def step(data: Any) -> Any:
+        with setting(_is_stock_step, is_stock and not scales):
+            return method(data)
+
+    return steps.Step(step, distribution, model.variables)
+
+
 def _make_function(kind: str, original: Method, model: keras.Model, force: bool = False) -> Any:
     is_made = getattr(model, f"{kind}_function") is not None and not force
     if is_made or model.run_eagerly or not (distribution := weights.distribution_of(model)):
         return original(model, force)
-    step = steps.Step(getattr(model, f"{kind}_step"), distribution)
+    step = partitioned_step(model, kind, distribution)
     if kind == "predict":
         model.predict_function = steps.over_batches(step)
     else:
@@ -161,5 +177,5 @@ class _GenerateFunction:
     def __set__(self, model: keras.Model, function: Any) -> None:
         is_traced = isinstance(function, tf.types.experimental.PolymorphicFunction)
         if is_traced and (distribution := weights.distribution_of(model)):
-            function = steps.Step(function.python_function, distribution, autograph=True)
+            function = steps.Step(function.python_function, distribution, model.variables, autograph=True)
         vars(model)["generate_function"] = function

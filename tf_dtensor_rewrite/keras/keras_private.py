@@ -1,5 +1,6 @@
 """Everything private to Keras that the package relies on."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 
 from tf_dtensor_rewrite.errors import UnsupportedError
+from tf_dtensor_rewrite.runtime.variable import Variable
 
 if keras.backend.backend() != "tensorflow":
     raise UnsupportedError(
@@ -26,6 +28,22 @@ def storage(variable: keras.Variable) -> tf.Variable:
 
 def set_storage(variable: keras.Variable, value: tf.Variable) -> None:
     variable._value = value
+    plain = getattr(type(variable), "plain", type(variable))
+    variable.__class__ = _checkpointed_in_blocks(plain) if isinstance(value, Variable) else plain
+
+
+@functools.cache
+def _checkpointed_in_blocks(plain: type) -> type:
+    """Keras would checkpoint the whole value, and restore it into a handle that nothing reads.
+
+    TensorFlow goes by an object's class, so it takes a subclass to change that.
+    """
+
+    def saveables(variable: keras.Variable) -> Any:
+        return storage(variable)._gather_saveables_for_checkpoint()
+
+    members = {"plain": plain, "_gather_saveables_for_checkpoint": saveables}
+    return type(plain.__name__, (plain,), members)
 
 
 def declared_dtype(variable: keras.Variable) -> str:

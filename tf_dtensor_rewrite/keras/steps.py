@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_dtensor_rewrite.keras import processes
 from tf_dtensor_rewrite.keras.distribution import Distribution
 from tf_dtensor_rewrite.report import Program
 from tf_dtensor_rewrite.runtime.function import Function
@@ -18,10 +19,11 @@ class Step:
     """A function of one batch, partitioned. Like Keras's own, it returns ordinary tensors.
 
     It is traced for each shape of batch, since only a dimension of known size can be sharded.
+    On a mesh of several processes, its first call checks that they agree on the `variables`.
     """
 
     def __init__(
-        self, step: Callable[..., Any], distribution: Distribution, *, autograph: bool = False
+        self, step: Callable[..., Any], distribution: Distribution, variables: Sequence[keras.Variable], *, autograph: bool = False
     ) -> None:
         def split(tensor: Any) -> Any:
             is_dense = isinstance(tensor, tf.Tensor)
@@ -33,10 +35,13 @@ class Step:
 
         traced = tf.function(on_batch, autograph=autograph)
         self._function = Function(traced, distribution.mesh, distribution.config)
+        self._mesh, self._unchecked = distribution.mesh, variables
 
     def __call__(self, data: Any, *args: Any, **kwargs: Any) -> Any:
-        results = self._function(tf.nest.map_structure(_present, data), *args, **kwargs)
-        return tf.nest.map_structure(_whole, results)
+        data = tf.nest.map_structure(_present, data)
+        processes.check_alike(self._mesh, self._unchecked, data)
+        self._unchecked = ()
+        return tf.nest.map_structure(_whole, self._function(data, *args, **kwargs))
 
     def lower(self, data: Any, *args: Any, **kwargs: Any) -> Program:
         """The plan for a call with these arguments."""
@@ -49,7 +54,7 @@ def _present(item: Any) -> Any:
 
 
 def _whole(item: Any) -> Any:
-    return item.whole() if isinstance(item, ShardedTensor) else item
+    return processes.whole(item) if isinstance(item, ShardedTensor) else item
 
 
 def over_iterator(step: Step, count: int) -> Callable[[Iterator[Any]], Any]:

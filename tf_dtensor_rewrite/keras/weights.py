@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.keras import keras_private
 from tf_dtensor_rewrite.keras.distribution import Distribution
+from tf_dtensor_rewrite.keras.processes import Weight
 from tf_dtensor_rewrite.layouts import Layout, Shape
 from tf_dtensor_rewrite.runtime.function import Function
 from tf_dtensor_rewrite.runtime.resharding import relayout
@@ -33,10 +34,12 @@ def layout_of(variable: Any) -> Layout | None:
 def initialize(variable: keras.Variable, source: Any, layout: Layout) -> None:
     """Gives a new Keras variable its first value, from an initializer or a tensor."""
     dtype = keras_private.declared_dtype(variable)
+    if tf.inside_function():
+        tf.Variable(0)  # As for any new variable, the tf.function must discard this trace.
     with tf.init_scope():
         if callable(source):
             source = _initial_value(source, tuple(variable.shape), dtype, layout)
-        held = Variable(
+        held = Weight(
             source, layout, dtype=dtype, name=variable.name, trainable=variable.trainable
         )
     keras_private.set_storage(variable, held)
@@ -88,7 +91,7 @@ def shard_in_place(variables: Sequence[keras.Variable], layouts: Sequence[Layout
         old = keras_private.storage(group[0])
         if layout_of(old) == wanted[key]:
             continue
-        new = Variable(old, wanted[key], name=group[0].name, trainable=old.trainable)
+        new = Weight(old, wanted[key], name=group[0].name, trainable=old.trainable)
         keras_private.take_identity(new, old)
         for variable in group:
             keras_private.set_storage(variable, new)
