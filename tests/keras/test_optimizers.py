@@ -67,7 +67,9 @@ def test_clipping_decay_accumulation_and_averaging_match(options):
 
 def test_mixed_precision_skips_the_steps_that_overflow():
     def use(model):
-        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1, 0.9), 64.0), LOSS)
+        model.compile(
+            keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1, 0.9), 64.0), LOSS
+        )
         return [model.train_on_batch(X, Y, np.full(11, weight)) for weight in (1.0, 1e9, 1.0)]
 
     models = twins(lambda: mlp(dtype="mixed_float16"))

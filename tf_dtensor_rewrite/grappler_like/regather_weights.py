@@ -36,10 +36,10 @@ def regather_weights(graph: Graph) -> Graph:
     b = Builder()
     recent: dict[Node, dict[Value, Value]] = {}  # Copies of each gather's values, oldest first.
     for node in graph.nodes:
+        anchor = _activation(node, fixed)
         for index, value in enumerate(node.inputs if node not in gathers else ()):
             if value.node and (gather := gathers.get(value.node)):
                 copies = recent[gather] = recent.pop(gather, {})
-                anchor = _activation(node, fixed)
                 node.inputs[index] = _copy(b, value, gathers, copies, anchor)
                 if len(recent) > _KEPT:
                     del recent[next(iter(recent))]

@@ -177,5 +177,7 @@ class _GenerateFunction:
     def __set__(self, model: keras.Model, function: Any) -> None:
         is_traced = isinstance(function, tf.types.experimental.PolymorphicFunction)
         if is_traced and (distribution := weights.distribution_of(model)):
-            function = steps.Step(function.python_function, distribution, model.variables, autograph=True)
+            function = steps.Step(
+                function.python_function, distribution, model.variables, autograph=True
+            )
         vars(model)["generate_function"] = function

@@ -44,7 +44,9 @@ def check_alike(mesh: Mesh, variables: Sequence[keras.Variable], batch: Any) -> 
     holders = []
     for column, (_, value) in enumerate(named):
         is_sharded = isinstance(value, Variable | ShardedTensor) and value.layout.mesh == mesh
-        sums[list(mesh.local), column] = list(map(_checksum, value.shards if is_sharded else [value]))
+        sums[list(mesh.local), column] = list(
+            map(_checksum, value.shards if is_sharded else [value])
+        )
         holders.append(mesh.index(value.layout.axes if is_sharded else ()))
     sums = whole(shard(sums, Layout([tuple(mesh.axes), None], mesh))).numpy()
     for (name, _), blocks, column in zip(named, holders, sums.T):

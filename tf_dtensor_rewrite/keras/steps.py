@@ -23,7 +23,12 @@ class Step:
     """
 
     def __init__(
-        self, step: Callable[..., Any], distribution: Distribution, variables: Sequence[keras.Variable], *, autograph: bool = False
+        self,
+        step: Callable[..., Any],
+        distribution: Distribution,
+        variables: Sequence[keras.Variable],
+        *,
+        autograph: bool = False,
     ) -> None:
         def split(tensor: Any) -> Any:
             is_dense = isinstance(tensor, tf.Tensor)

@@ -39,9 +39,7 @@ def initialize(variable: keras.Variable, source: Any, layout: Layout) -> None:
     with tf.init_scope():
         if callable(source):
             source = _initial_value(source, tuple(variable.shape), dtype, layout)
-        held = Weight(
-            source, layout, dtype=dtype, name=variable.name, trainable=variable.trainable
-        )
+        held = Weight(source, layout, dtype=dtype, name=variable.name, trainable=variable.trainable)
     keras_private.set_storage(variable, held)
 
 
