@@ -12,9 +12,12 @@ import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import attrs as attr_values
-from tf_dtensor_rewrite.graph import ops, tf_private
+from tf_dtensor_rewrite.graph import containers, ops, tf_private
 from tf_dtensor_rewrite.graph.ir import Value
+from tf_dtensor_rewrite.graph.shapes import common_shape, merge_shapes, shape_of
 from tf_dtensor_rewrite.layouts import Shape
+
+__all__ = ["FOLD_LIMIT", "common_shape", "describe", "infer", "merge_shapes", "shape_of"]
 
 FOLD_LIMIT = 1024
 """The most elements of a constant that is computed ahead of time."""
@@ -42,32 +45,20 @@ def infer(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> list[Va
     """New values for the outputs of an op. Raises ValueError if the operands do not fit it."""
     public = tuple([item for item in attrs.items() if item[0][0] != "_"])
     outputs = _infer(op, tuple(map(_type_of, inputs)), public)
+    if ops.COMPILED in attrs:  # TensorFlow's own kernel would give other values.
+        return [value.like() for value in outputs]
+    if containers.is_container_op(op, inputs):
+        return containers.infer(op, inputs, attrs, [value.like() for value in outputs])
     return [Value(v.dtype, v.shape, v.content, v.const, v.partial) for v in outputs]
 
 
 def _type_of(value: Value) -> _Type:
+    if value.dtype is tf.variant:  # What it holds is no business of a shape function.
+        return _Type(value.dtype, None)
     const = value.const
     small = const is not None and const.size <= FOLD_LIMIT and const.dtype != object
     data = const.tobytes() if small and const is not None else None
     return _Type(value.dtype, value.shape, value.content, data, value.partial)
-
-
-def merge_shapes(first: Shape | None, second: Shape | None) -> Shape | None:
-    """What two descriptions of one tensor's shape say together."""
-    if first is None or second is None or len(first) != len(second):
-        return second if first is None else first
-    return tuple([b if a is None else a for a, b in zip(first, second)])
-
-
-def common_shape(first: Shape | None, second: Shape | None) -> Shape | None:
-    """What is sure of a tensor that has one of two shapes."""
-    if first is None or second is None or len(first) != len(second):
-        return None
-    return tuple([a if a == b else None for a, b in zip(first, second)])
-
-
-def shape_of(shape: tf.TensorShape) -> Shape | None:
-    return None if shape.rank is None else tuple(shape.as_list())
 
 
 def describe(tensor: tf.Tensor) -> Value:

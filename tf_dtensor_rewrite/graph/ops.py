@@ -10,7 +10,7 @@ from google.protobuf import text_format
 
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import tf_private
-from tf_dtensor_rewrite.graph.ir import Node
+from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS, Node
 
 EXCHANGE, BLOCK_INDEX = "MeshExchange", "MeshBlockIndex"
 
@@ -28,6 +28,9 @@ READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "Vari
 
 MEETINGS = ("Collective", "Send", "Recv")
 """Prefixes of the ops that wait for a partner on another device."""
+
+COMPILED = "_compiled"
+"""Marks an op from a function with `jit_compile=True` that only XLA runs as the user meant it."""
 
 _DRAWS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
 
@@ -65,6 +68,10 @@ def arg_dtypes(arg: Any, attrs: Mapping[str, Any]) -> list[tf.DType]:
 
 def output_dtypes(op: str, attrs: Mapping[str, Any]) -> list[tf.DType]:
     return [dtype for arg in op_def(op).output_arg for dtype in arg_dtypes(arg, attrs)]
+
+
+def is_stateless_random(op: str) -> bool:
+    return op.startswith("Stateless") and op not in LOOPS | BRANCHES
 
 
 def effect(node: Node) -> Effect:

@@ -5,11 +5,24 @@
 This is also what specialises a function that was traced with unknown sizes.
 """
 
+import functools
 from collections.abc import Hashable, Sequence
 
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, inference, ops, rewrite_nodes
-from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT, common_shape, merge_shapes
-from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS
+import tensorflow as tf
+
+from tf_dtensor_rewrite.graph import (
+    Builder,
+    Graph,
+    Node,
+    Value,
+    containers,
+    inference,
+    ops,
+    rewrite_nodes,
+)
+from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
+from tf_dtensor_rewrite.graph.ir import LOOPS
+from tf_dtensor_rewrite.graph.shapes import common_shape, merge_shapes
 from tf_dtensor_rewrite.grappler_like.inline_calls import inline
 
 _SHAPE_ONLY = frozenset({"Reshape", "BroadcastTo", "EnsureShape", "Tile"})
@@ -38,8 +51,10 @@ def fold_constants(graph: Graph) -> Graph:
             return [constant(b, value) for value in node.outputs]
         if _changes_nothing(node):
             return node.inputs[:1]
-        if ops.effect(node) or not node.inputs:
-            return None
+        if flattened := _flattened_for_first_item(node):
+            return [b.Reshape(b.Slice(flattened, [0] * flattened.rank, [1] * flattened.rank), [1])]
+        if ops.effect(node) or not node.inputs or any(value.is_handle for value in node.outputs):
+            return None  # Two lists stay two: each has its own layout, and is changed in place.
         outputs = seen.setdefault((node.op, *node.attrs.items(), *node.inputs), node.outputs)
         return None if outputs is node.outputs else outputs
 
@@ -55,6 +70,8 @@ def _refine(node: Node) -> None:
             value.shape = None
         return
     for value, found in zip(node.outputs, inferred):
+        if value.dtype is tf.variant:
+            value.shape = value.content = None  # Nothing that was traced says what it holds.
         value.shape = merge_shapes(found.shape, value.shape)
         value.content = found.content or value.content
         value.const, value.partial = found.const, found.partial
@@ -70,14 +87,23 @@ def _changes_nothing(node: Node) -> bool:
     return node.op == "Cast" and node.output.dtype == node.inputs[0].dtype
 
 
+def _flattened_for_first_item(node: Node) -> Value | None:
+    """The x of `reshape(x, [-1])[0:1]`. tf.recompute_grad writes that, and it would move all x."""
+    flatten = node.inputs[0].node if node.op == "StridedSlice" else None
+    if flatten is None or flatten.op != "Reshape" or not flatten.output.rank == 1 == node.output.rank:
+        return None
+    x, bounds = flatten.inputs[0], [value.tolist() for value in node.inputs[1:]]
+    is_first = bounds == [[0], [1], [1]] and node.output.shape == (1,)
+    return x if is_first and x.is_static and x.size and x.rank else None
+
+
 def _fold_region(region: Graph, operands: Sequence[Value], fixed: Sequence[bool]) -> Graph:
     """Folds a region. A parameter that is `fixed` has its operand's value on every run."""
     b = Builder()
     first: dict[Value, Value] = {}
     same = []
     for param, operand, is_fixed in zip(region.params, operands, fixed):
-        param.shape = merge_shapes(operand.shape, param.shape)
-        param.content = operand.content or param.content
+        _set_type(param, operand)
         if is_fixed and operand.const is not None and operand.size <= FOLD_LIMIT:
             same.append(b.const(operand.const, operand.dtype))
         else:
@@ -87,7 +113,6 @@ def _fold_region(region: Graph, operands: Sequence[Value], fixed: Sequence[bool]
 
 
 def _fold_branch(b: Builder, node: Node) -> list[Value] | None:
-    assert node.op in BRANCHES
     operands, choice = node.region_inputs, node.inputs[0].tolist()
     for region in node.regions:
         _fold_region(region, operands, [True] * len(operands))
@@ -97,10 +122,7 @@ def _fold_branch(b: Builder, node: Node) -> list[Value] | None:
     outputs = list(node.outputs)
     for index, output in enumerate(node.outputs):
         results = [region.results[index] for region in node.regions]
-        shape = results[0].shape
-        for result in results:
-            shape = common_shape(shape, result.shape)
-        output.shape, output.content = merge_shapes(shape, output.shape), results[0].content
+        _set_type(output, functools.reduce(_either, results))
         if all(result.node is None for result in results):
             passed = {operands[r.params.index(v)] for r, v in zip(node.regions, results)}
             outputs[index] = passed.pop() if len(passed) == 1 else output
@@ -109,23 +131,36 @@ def _fold_branch(b: Builder, node: Node) -> list[Value] | None:
 
 
 def _fold_loop(b: Builder, node: Node) -> list[Value]:
+    """Supposes that each carry keeps its type, and gives up what the body shows to be untrue."""
     cond, body = node.regions
     fixed = [param is result for param, result in zip(body.params, body.results)]
-    carries = [value if is_fixed else value.like() for value, is_fixed in zip(node.inputs, fixed)]
-    while True:  # Suppose that each carry keeps its shape, and give up the sizes that it does not.
+    carries, widened = [], list(node.inputs)
+    while not carries or list(map(_type, carries)) != list(map(_type, widened)):
+        carries = [v if is_fixed else _either(v, v) for v, is_fixed in zip(widened, fixed)]
         folded = _fold_region(body.copy(), carries, fixed)
-        changed = False
-        for carry, param, result, is_fixed in zip(carries, body.params, folded.results, fixed):
-            shape = common_shape(carry.shape, merge_shapes(result.shape, param.shape))
-            if not is_fixed and shape != carry.shape:
-                carry.shape, changed = shape, True
-        if not changed:
-            break
+        ends = zip(carries, folded.results, fixed)
+        widened = [carry if is_fixed else _either(carry, end) for carry, end, is_fixed in ends]
     folded.results = [
         p if is_fixed else r for p, r, is_fixed in zip(folded.params, folded.results, fixed)
     ]
     node.regions = (_fold_region(cond, carries, fixed), folded)
     for output, param in zip(node.outputs, folded.params):
-        output.shape, output.content = param.shape, param.content
+        _set_type(output, param)
     b.nodes.append(node)
-    return [i if is_fixed else o for i, o, is_fixed in zip(node.inputs, node.outputs, fixed)]
+    ports = zip(node.inputs, node.outputs, folded.params, folded.results)
+    return [operand if param is result else output for operand, output, param, result in ports]
+
+
+def _either(first: Value, second: Value) -> Value:
+    """What is sure of a value that may be one or the other."""
+    if first.dtype is tf.variant:
+        return containers.either(first, second)
+    return Value(first.dtype, common_shape(first.shape, second.shape), first.content)
+
+
+def _type(value: Value) -> Hashable:
+    return value.shape, value.content, value.partial if value.is_handle else None
+
+
+def _set_type(value: Value, source: Value) -> None:
+    value.shape, value.content, value.partial = source.shape, source.content, source.partial

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
-from tf_dtensor_rewrite.graph.inference import merge_shapes
+from tf_dtensor_rewrite.graph.shapes import merge_shapes
+from tf_dtensor_rewrite.graph.ops import COMPILED
+from tf_dtensor_rewrite.grappler_like.xla_meaning import MUST_COMPILE, keep_xla_meaning
 from tf_dtensor_rewrite.graph.ir import CALLS
 
 _COPIES = frozenset(
@@ -19,7 +21,7 @@ _COPIES = frozenset(
 _TF1 = frozenset({"Switch", "Merge", "Enter", "RefSwitch", "RefEnter", "Variable", "VariableV2"})
 
 # Other private attributes describe the graph as it was: colocation, gradients, compilation.
-_KEPT = frozenset({"_same_mesh", "_kernel"})
+_KEPT = frozenset({"_same_mesh", "_kernel", COMPILED})
 
 
 def inline_calls(graph: Graph) -> Graph:
@@ -27,6 +29,8 @@ def inline_calls(graph: Graph) -> Graph:
     for node in graph.walk():
         node.controls = ()
         for region in node.regions:
+            if region.attrs.get(MUST_COMPILE):
+                node.attrs = node.attrs | {MUST_COMPILE: True}
             region.targets, region.attrs = [], {}
     return rewrite_nodes(graph, _visit)
 
@@ -47,6 +51,8 @@ def _visit(b: Builder, node: Node) -> list[Value] | None:
             "Write it with tf.cond, tf.while_loop and tf.Variable in a tf.function."
         )
     if node.op in CALLS:
+        if node.attrs.get(MUST_COMPILE):
+            keep_xla_meaning(node.regions[0])
         values = inline(b, node.regions[0], node.inputs)
     elif node.op in _COPIES:
         values = node.inputs

@@ -1,0 +1,52 @@
+"""Expands the ops on tensor lists and optionals that hold blocks.
+
+l = TensorListReserve([8, 12], n); l = TensorListSetItem(l, i, x: [data, -])
+->  l = TensorListReserve([2, 12], n); l = TensorListSetItem(l, i, x)
+"""
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.graph import Builder, Node, Value
+from tf_dtensor_rewrite.graph.containers import access_of
+from tf_dtensor_rewrite.grappler_like.container_layouts import (
+    ELEMENT_SHAPE,
+    ELEMENTS,
+    elements_layout,
+    operand_layouts,
+)
+from tf_dtensor_rewrite.grappler_like.expand.scope import Placed, Scope, local_value
+
+
+def is_per_block(node: Node) -> bool:
+    """Whether the node works on a container that differs between devices."""
+    return any(
+        value.dtype is tf.variant and value.layout and value.layout.axes
+        for value in (*node.inputs, *node.outputs)
+    )
+
+
+def expand_container_op(scope: Scope, node: Node) -> list[Placed]:
+    b, access, attrs = scope.b, access_of(node.op), node.attrs
+    why = "a tensor list or an optional keeps its elements in one layout"
+    inputs = [scope.read(v, layout, why) for v, layout in zip(node.inputs, operand_layouts(node))]
+    outputs = [local_value(value, value.layout) for value in node.outputs]
+    if ELEMENTS in attrs and access.shape is not None:
+        inputs[access.shape] = _with_sharded_sizes(b, node, inputs[access.shape], local=True)
+    if node.op == "OptionalGetValue" and ELEMENTS in attrs:
+        attrs = attrs | {"output_shapes": (tf.TensorShape(outputs[0].shape),)}
+    b.add(node.op, inputs, attrs, outputs)
+    if node.op == "TensorListElementShape":
+        # A size that is not known for sure is given as -1, which any list accepts.
+        known = ELEMENTS in attrs
+        whole = _with_sharded_sizes(b, node, outputs[0]) if known else b.Minimum(outputs[0], -1)
+        return [Placed(whole, node.output.layout)]
+    return [Placed(local, local.layout) for local in outputs]
+
+
+def _with_sharded_sizes(b: Builder, node: Node, sizes: Value, *, local: bool = False) -> Value:
+    """An element shape, or -1 for an unknown one, with the sharded dimensions' sizes put in."""
+    layout, shape = elements_layout(node), tuple(node.attrs[ELEMENT_SHAPE])
+    assert layout is not None
+    known = layout.local_shape(shape) if local else shape
+    is_sharded = b.const([bool(axes) for axes in layout.dims], tf.bool)
+    return b.SelectV2(is_sharded, b.const([size or 0 for size in known], sizes.dtype), sizes)
