@@ -164,7 +164,11 @@ def _entries(tensor: Value) -> tuple[int | None, ...]:
 
 
 def _set_entries(tensor: Value, entries: tuple[int | None, ...]) -> None:
-    if tensor.dtype.is_integer and tensor.shape in ((), (len(entries),)) and tensor.size == len(entries) > 0:
+    if (
+        tensor.dtype.is_integer
+        and tensor.shape in ((), (len(entries),))
+        and tensor.size == len(entries) > 0
+    ):
         if None in entries:
             tensor.partial = entries
         else:

@@ -90,7 +90,11 @@ def _changes_nothing(node: Node) -> bool:
 def _flattened_for_first_item(node: Node) -> Value | None:
     """The x of `reshape(x, [-1])[0:1]`. tf.recompute_grad writes that, and it would move all x."""
     flatten = node.inputs[0].node if node.op == "StridedSlice" else None
-    if flatten is None or flatten.op != "Reshape" or not flatten.output.rank == 1 == node.output.rank:
+    if (
+        flatten is None
+        or flatten.op != "Reshape"
+        or not flatten.output.rank == 1 == node.output.rank
+    ):
         return None
     x, bounds = flatten.inputs[0], [value.tolist() for value in node.inputs[1:]]
     is_first = bounds == [[0], [1], [1]] and node.output.shape == (1,)

@@ -4,11 +4,12 @@
     ->  t = Transpose(Read(v)); While { h = MatMul(h, t) }
 
 Expansion then reshards such a value once, not in each iteration. Only ops that cannot fail are
-moved, as the loop may not run at all.
+moved, as the loop may not run at all. Where the loop saved a copy in each iteration for its
+gradient, the gradient's loop is given the value itself.
 """
 
 import dataclasses
-from collections.abc import Set
+from collections.abc import Iterator, Mapping, Set
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ir import LOOPS
@@ -25,11 +26,15 @@ def hoist_invariants(graph: Graph) -> Graph:
 
 
 def _hoist(graph: Graph, sharded: Set[Value]) -> Graph:
+    repeated: dict[Value, Value] = {}  # Lists that hold nothing but copies of one value.
+
     def visit(b: Builder, node: Node) -> list[Value] | None:
         for region in node.regions:
             _hoist(region, {p for p, v in zip(region.params, node.region_inputs) if v in sharded})
         if node.op in LOOPS:
+            _replace_pops(node, repeated)
             _hoist_from(b, node, sharded - _written(node))
+            repeated.update(_repeated_pushes(node))
         return None
 
     has_regions = any(node.regions for node in graph.nodes)
@@ -49,9 +54,7 @@ def _written(node: Node) -> set[Value]:
 
 
 def _hoist_from(b: Builder, loop: Node, readable: Set[Value]) -> None:
-    cond, body = loop.regions
-    ports = zip(body.params, body.results, loop.inputs)
-    outside = {param: operand for param, result, operand in ports if param is result}
+    body, outside = loop.regions[1], _invariants(loop)
     kept, moved = [], []
     for node in body.nodes:
         if not _can_move(node, outside, readable):
@@ -63,13 +66,50 @@ def _hoist_from(b: Builder, loop: Node, readable: Set[Value]) -> None:
         outside.update(zip(node.outputs, outputs))
         moved += node.outputs
     body.nodes = kept
-    for value in moved:  # Each becomes a parameter. Those that nothing reads are pruned later.
-        value.node = None
-        body.params.append(value)
-        body.results.append(value)
-        cond.params.append(value.like())
-        loop.inputs.append(outside[value])
-        loop.outputs.append(dataclasses.replace(value, node=loop, index=len(loop.outputs)))
+    for value in moved:  # Those that nothing reads are pruned later.
+        _pass_in(loop, outside[value], value)
+
+
+def _invariants(loop: Node) -> dict[Value, Value]:
+    """The parameters that the body leaves as they are, and their operands."""
+    ports = zip(loop.regions[1].params, loop.regions[1].results, loop.inputs)
+    return {param: operand for param, result, operand in ports if param is result}
+
+
+def _pass_in(loop: Node, operand: Value, inner: Value) -> None:
+    """Makes a value of the body a parameter that stands for an operand."""
+    cond, body = loop.regions
+    inner.node = None
+    body.params.append(inner)
+    body.results.append(inner)
+    cond.params.append(inner.like())
+    loop.inputs.append(operand)
+    loop.outputs.append(dataclasses.replace(inner, node=loop, index=len(loop.outputs)))
+
+
+def _list_steps(loop: Node, op: str) -> Iterator[tuple[int, Node]]:
+    """The carried lists to which each iteration applies just this op."""
+    body = loop.regions[1]
+    for index, (param, result) in enumerate(zip(body.params, body.results)):
+        step = result.node
+        if step and step.op == op and step.inputs[0] is param and result is step.output:
+            yield index, step
+
+
+def _repeated_pushes(loop: Node) -> Iterator[tuple[Value, Value]]:
+    outside = _invariants(loop)
+    for index, push in _list_steps(loop, "TensorListPushBack"):
+        start = loop.inputs[index].node
+        if start and start.op == "EmptyTensorList" and push.inputs[1] in outside:
+            yield loop.outputs[index], outside[push.inputs[1]]
+
+
+def _replace_pops(loop: Node, repeated: Mapping[Value, Value]) -> None:
+    for index, pop in list(_list_steps(loop, "TensorListPopBack")):
+        saved, popped = repeated.get(loop.inputs[index]), pop.outputs[1]
+        if saved and saved.shape == popped.shape:
+            pop.outputs[1] = dataclasses.replace(popped)
+            _pass_in(loop, saved, popped)
 
 
 def _can_move(node: Node, outside: dict[Value, Value], readable: Set[Value]) -> bool:

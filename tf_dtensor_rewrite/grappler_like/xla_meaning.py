@@ -28,7 +28,11 @@ def compile_marked(graph: Graph) -> Graph:
         for region in node.regions:
             compile_marked(region)
     marked = [[node] for node in graph.nodes if COMPILED in node.attrs]
-    return outline(graph, marked, compiled=True) if marked else graph
+    if marked:
+        others = set(graph.nodes)
+        for call in set(outline(graph, marked, compiled=True).nodes) - others:
+            call.op = "StatefulPartitionedCall"  # Or TensorFlow folds it, with its own kernel.
+    return graph
 
 
 def _visit(b: Builder, node: Node) -> list[Value] | None:
@@ -76,5 +80,7 @@ def _lacks_cpu_kernel(node: Node) -> bool:
         return False
     if max(node.attrs.get("dilations", (1,))) > 1:
         return True
-    image, kernel = (node.output, node.inputs[1]) if "Input" in node.op else (node.inputs[0], node.output)
+    image, kernel = (
+        (node.output, node.inputs[1]) if "Input" in node.op else (node.inputs[0], node.output)
+    )
     return image.sizes[-1:] != kernel.sizes[-2:-1]
