@@ -1,6 +1,8 @@
 """Whole programs on the simulated TPU, against unsharded TensorFlow."""
 
 import re
+import runpy
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -48,6 +50,12 @@ def test_a_transformer_trains_in_one_computation(tpu, mesh, batch, vocabulary, h
     program = compare(transformer_step, tokens, tokens, *weights, mesh=mesh)
     assert "all_reduce" in kinds(program) and not program.fallbacks
     assert len(tpu.modules) == 1
+
+
+def test_the_example_learns(tpu, strategy):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_on_tpu.py"))
+    losses = example["train"](strategy, model_parallelism=4, steps=30)
+    assert losses[-1] < losses[0] / 2 and len(tpu.modules) == 1
 
 
 def test_wrong_groups_are_noticed(tpu, mesh, monkeypatch):
@@ -115,6 +123,17 @@ def test_a_loop_is_differentiated(tpu, mesh):
 
     compare(gradient, T((5, 6), "x-"), T((6, 6), "-y", variable=True), mesh=mesh)
     assert len(tpu.modules) == 1
+
+
+def test_slices_are_assigned(tpu, mesh):
+    def assign(x, v, at):
+        v[1::2, -1].assign(7.0)
+        v[at].assign(x[0])
+        v[3:0:-1, :2].assign(x[:3, 4:])
+        return v + x
+
+    x, v = T((5, 6), "xy"), T((5, 6), "y-", variable=True)
+    compare(assign, x, v, T((), dtype="int32", value=4), mesh=mesh, tol=0)
 
 
 def test_a_scan_fills_a_tensor_array(tpu, mesh):
