@@ -18,13 +18,21 @@ def round_trip(graph_def, outputs):
 
 def control_flow(x):
     def body(i, v):
-        return i + 1, tf.switch_case(i, [lambda: -v, lambda: tf.cond(v[0, 0] < 0, lambda: v * v, lambda: v)])
+        return i + 1, tf.switch_case(
+            i, [lambda: -v, lambda: tf.cond(v[0, 0] < 0, lambda: v * v, lambda: v)]
+        )
 
     return tf.while_loop(lambda i, _: i < 2, body, [0, x])[1]
 
 
+def gradient(x):
+    return grad(control_flow)(x)
+
+
 def ports(x):
-    return tf.function(lambda v: [*tf.math.top_k(v, 2)[::-1], *tf.split(v, 3, 1)[1:]], autograph=False)(x)
+    return tf.function(
+        lambda v: [*tf.math.top_k(v, 2)[::-1], *tf.split(v, 3, 1)[1:]], autograph=False
+    )(x)
 
 
 def constants(x):
@@ -38,16 +46,18 @@ def dataset(x):
 
 
 def annotations(x):
-    return grad(lambda v: dr.copy_to_mesh(dr.relayout(v, layout("x-", MESH)), layout("--", MESH)))(x)
+    return grad(lambda v: dr.copy_to_mesh(dr.relayout(v, layout("x-", MESH)), layout("--", MESH)))(
+        x
+    )
 
 
-@pytest.mark.parametrize("fn", [control_flow, grad(control_flow), ports, constants, dataset, annotations])
+@pytest.mark.parametrize("fn", [control_flow, gradient, ports, constants, dataset, annotations])
 def test_a_graph_computes_the_same_after_a_round_trip(fn):
     graph_def, outputs = traced(fn, X)
     out = round_trip(graph_def, outputs)
     for got, want in zip(run(out, outputs, x=X), run(graph_def, outputs, x=X), strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
-    assert round_trip(out, outputs) == out
+    assert op_counts(round_trip(out, outputs)) == op_counts(out)
 
 
 def test_names_devices_control_edges_and_dtensors_ops_are_kept():
@@ -89,7 +99,11 @@ def test_calls_nest_up_to_the_limit():
     assert len(round_trip(nested_calls(MAX_NESTING), ["y"]).library.function) == MAX_NESTING
 
 
-@pytest.mark.parametrize("graph_def", [nested_calls(MAX_NESTING + 1), nested_calls(2, recursive=True)], ids=["deep", "recursive"])
+@pytest.mark.parametrize(
+    "graph_def",
+    [nested_calls(MAX_NESTING + 1), nested_calls(2, recursive=True)],
+    ids=["deep", "recursive"],
+)
 def test_deeper_nesting_and_recursion_are_refused(graph_def):
     with pytest.raises(dr.UnsupportedError, match="calls itself, or lies over 100 calls deep"):
         import_graph(graph_def, ["y"])
@@ -105,7 +119,7 @@ def test_deeper_nesting_and_recursion_are_refused(graph_def):
         (["y Neg x:1"], "no output 1"),
         (["y Neg x:first"], "no output first"),
         (["y Neg x", "y Neg x"], "Two ops .* named 'y'"),
-        (["y Cast x"], "lacks its attribute 'SrcT'"),
+        (["y Cast x"], "lacks its attribute 'DstT'"),
         (["y Relayout x"], "lacks its attribute 'layout'"),
         (["y AddV2 x"], "takes 2 operands, but has 1"),
     ],

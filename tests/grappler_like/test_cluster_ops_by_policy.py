@@ -83,14 +83,14 @@ def test_an_empty_list_changes_nothing():
 
 
 def test_an_unknown_op_type_gets_the_nearest_names():
-    with pytest.raises(ValueError, match="'AddV3'.*'AddV2'"):
+    with pytest.raises(ValueError, match=r"'AddV3'.*'AddV2'"):
         clustered(written("y Neg x"), oplist="AddV3,Sub")
 
 
 def test_no_op_joins_two_chains():
     check(written("a AddV2 x x", "b AddV2 x x", "y Sub a b"), {"y": ["AddV2", "Sub"]})
-    line = written("a Neg x", "b Neg a", "c Neg b", "d Neg c", "y Neg d")
-    check(line, {"b": ["Neg", "Neg"], "d": ["Neg", "Neg"]}, oplist="Neg,Neg")
+    line = written("a Sin x", "b Sin a", "c Sin b", "d Sin c", "y Sin d")
+    check(line, {"b": ["Sin", "Sin"], "d": ["Sin", "Sin"]}, oplist="Sin,Sin")
 
 
 def test_control_dependencies_move_to_the_call():
@@ -110,7 +110,7 @@ def test_a_fetched_port_keeps_its_number():
         return tf.unstack(x + x, name="rows")[1]
 
     graph_def, _ = traced(second, X)
-    check(graph_def, {"rows_2": ["AddV2", "Unpack"]}, outputs=["rows:1"], oplist="AddV2,Unpack")
+    check(graph_def, {"rows_1": ["AddV2", "Unpack"]}, outputs=["rows:1"], oplist="AddV2,Unpack")
 
 
 def test_an_op_colocated_with_a_clustered_one_still_imports():

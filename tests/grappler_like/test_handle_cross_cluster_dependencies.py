@@ -50,7 +50,9 @@ def test_a_copy_becomes_a_send_and_a_recv(op, attributes, expected):
     np.testing.assert_array_equal(run(out, ["y"], x=X)[0], X**2)
 
 
-@pytest.mark.parametrize(("op", "more"), [("RelayoutLike", {"U": tf.float32}), ("CopyToMeshGrad", {})])
+@pytest.mark.parametrize(
+    ("op", "more"), [("RelayoutLike", {"U": tf.float32}), ("CopyToMeshGrad", {})]
+)
 def test_a_copy_like_another_value_goes_where_that_lies(op, more):
     g = negated_on_a()
     g.float_op("y", op, "h", g.placeholder("like", (4, 6), _layout=(ON_B,)), **more)
@@ -168,7 +170,7 @@ def test_a_graph_without_a_mesh_is_refused():
 def test_a_layout_that_does_not_parse_is_refused():
     g = negated_on_a()
     g.float_op("y", "CopyToMesh", "h", layout="sharding_specs:y, mesh:nonsense")
-    with pytest.raises(dr.LayoutError, match="CopyToMesh 'y'.*Cannot parse"):
+    with pytest.raises(dr.LayoutError, match=r"CopyToMesh 'y'.*Cannot parse"):
         handled(g.graph_def)
 
 
@@ -176,5 +178,5 @@ def test_a_layout_that_does_not_parse_is_refused():
 def test_a_copy_of_unknown_shape_is_refused(shape):
     g = negated_on_a(shape)
     g.float_op("y", "CopyToMesh", "h", mesh=B)
-    with pytest.raises(dr.UnsupportedError, match="CopyToMesh 'y'.*unknown shape"):
+    with pytest.raises(dr.UnsupportedError, match=r"CopyToMesh 'y'.*unknown shape"):
         handled(g.graph_def)

@@ -22,7 +22,9 @@ def gram(x):
     return dr.relayout(moved + 1.0, layout("--", OTHER))
 
 
-@pytest.mark.parametrize("name", ["inline_calls", "fold_constants", "prune", "order_effects", "fuse"])
+@pytest.mark.parametrize(
+    "name", ["inline_calls", "fold_constants", "prune", "order_effects", "fuse"]
+)
 def test_a_pass_alone_gives_a_graph_that_stock_tensorflow_runs(name):
     graph_def, outputs = traced(gram, X)
     out = rewrite(graph_def, [name], outputs=outputs)
@@ -61,9 +63,14 @@ def test_after_pass_sees_every_stage_and_each_survives_export(config):
         seen.append(name)
         outputs = [f"output_{index}" for index in range(len(graph.results))]
         again = import_graph(export_graph(graph), outputs, prune=False)
-        ops = [[n.op for n in g.walk() if n.op not in ("Placeholder", "Identity")] for g in (graph, again)]
+        ops = [
+            [n.op for n in g.walk() if n.op not in ("Placeholder", "Identity")]
+            for g in (graph, again)
+        ]
         assert sorted(ops[0]) == sorted(ops[1])
-        assert [(v.shape, v.layout) for v in again.results] == [(v.shape, v.layout) for v in graph.results]
+        assert [(v.shape, v.layout) for v in again.results] == [
+            (v.shape, v.layout) for v in graph.results
+        ]
 
     options = dr.Config(collectives=config.collectives, after_pass=round_trip)
     compare(gram, T((5, 4), "-x"), mesh=MESH, config=options)

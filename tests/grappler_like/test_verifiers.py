@@ -33,7 +33,7 @@ def collective(op, before, after, local, result=None, whole=None):
 
 
 def test_a_layout_has_the_rank_of_its_tensor():
-    with pytest.raises(dr.LayoutError, match="rank 1.*Relayout 'y' has rank 2"):
+    with pytest.raises(dr.LayoutError, match=r"rank 1.*Relayout 'y' has rank 2"):
         imported(annotated([8, 4], "x"))
 
 
@@ -44,7 +44,7 @@ def test_the_layout_of_a_handle_has_the_rank_of_its_variable():
         return g
 
     imported(variable("x-"))
-    with pytest.raises(dr.LayoutError, match="rank 0.*variable.*rank 2"):
+    with pytest.raises(dr.LayoutError, match=r"rank 0.*variable.*rank 2"):
         imported(variable(""))
 
 
@@ -85,7 +85,9 @@ def test_even_blocks_pass_although_their_local_sizes_do_not_divide():
 
 
 def test_a_rank_that_only_the_arguments_settle_is_checked():
-    pin = tf.function(lambda x: dr.relayout(x, layout("x", MESH)), input_signature=[tf.TensorSpec(None)])
+    pin = tf.function(
+        lambda x: dr.relayout(x, layout("x", MESH)), input_signature=[tf.TensorSpec(None)]
+    )
     with pytest.raises(dr.LayoutError, match=r"rank 1.*test_verifiers\.py:\d+ has rank 2"):
         dr.function(pin)(np.ones((2, 2), np.float32))
 

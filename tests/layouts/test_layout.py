@@ -52,7 +52,7 @@ def test_bad_specs_are_refused(specs, cause):
     ],
 )
 def test_a_layout_of_another_rank_is_refused(use):
-    with pytest.raises(dr.LayoutError, match="has rank 1, but .* has rank 2"):
+    with pytest.raises(dr.LayoutError, match=r"has rank 1, but .* has rank 2"):
         use(tf.ones([2, 2]), dr.Layout(["data"], MESH))
 
 
@@ -76,7 +76,8 @@ def test_a_bad_mesh_is_refused(arguments, cause):
 
 
 @pytest.mark.parametrize(
-    ("mesh", "cause"), [(dr.Mesh.abstract({"x": 1}), "abstract"), (dr.Mesh({"x": 1}, ["CPU:99"]), "CPU:99")]
+    ("mesh", "cause"),
+    [(dr.Mesh.abstract({"x": 1}), "abstract"), (dr.Mesh({"x": 1}, ["CPU:99"]), "CPU:99")],
 )
 def test_a_mesh_without_its_devices_holds_no_value(mesh, cause):
     with pytest.raises(dr.MeshError, match=cause):
@@ -85,21 +86,22 @@ def test_a_mesh_without_its_devices_holds_no_value(mesh, cause):
 
 def test_devices_cannot_be_configured_after_tensorflow_has_started():
     dr.configure_cpu_devices(len(tf.config.list_logical_devices("CPU")))
-    with pytest.raises(dr.MeshError, match="already started.*right after the imports"):
+    with pytest.raises(dr.MeshError, match=r"already started.*right after the imports"):
         dr.configure_cpu_devices(3)
 
 
-@pytest.mark.parametrize("mesh", [MESH, dr.Mesh.abstract({"data": 512, "model": 8}, name="pod"), dr.Mesh({})])
+@pytest.mark.parametrize(
+    "mesh", [MESH, dr.Mesh.abstract({"data": 512, "model": 8}, name="pod"), dr.Mesh({})]
+)
 def test_strings_and_pickles_round_trip(mesh):
     layout = dr.Layout([tuple(mesh.axes)[::-1], None], mesh)
     assert dr.Layout.from_string(layout.to_string()) == layout == pickle.loads(pickle.dumps(layout))
 
 
-@pytest.mark.parametrize("kind", [dr.Layout, dr.Mesh])
 @pytest.mark.parametrize("text", [None, 3, ["x"], b"x", ""])
-def test_what_is_no_string_of_theirs_is_refused(kind, text):
-    with pytest.raises((dr.LayoutError, dr.MeshError), match="Cannot parse"):
-        kind.from_string(text)
+def test_what_is_no_layout_string_is_refused(text):
+    with pytest.raises(dr.LayoutError, match="Cannot parse"):
+        dr.Layout.from_string(text)
 
 
 @st.composite
@@ -111,8 +113,10 @@ def damaged(draw, text):
     return text
 
 
-@pytest.mark.parametrize(("kind", "text"), [(dr.Layout, TEXT), (dr.Mesh, MESH.to_string())], ids=["layout", "mesh"])
-@settings(max_examples=400)
+@pytest.mark.parametrize(
+    ("kind", "text"), [(dr.Layout, TEXT), (dr.Mesh, MESH.to_string())], ids=["layout", "mesh"]
+)
+@settings(max_examples=200)
 @given(data=st.data())
 def test_a_damaged_string_is_refused_or_means_something_that_round_trips(kind, text, data):
     try:

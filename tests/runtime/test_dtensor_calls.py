@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.dtensor.python import gen_dtensor_ops
 from tensorflow.experimental import dtensor
 
 import tf_dtensor_rewrite as dr
@@ -15,11 +16,16 @@ ON_B = dtensor.Layout(["unsharded", "z"], B)
 X = np.arange(24, dtype=np.float32).reshape(4, 6)
 
 
-@pytest.mark.parametrize("theirs", [ROWS, ON_B, dtensor.Layout(["y", "x"], A), dtensor.Layout([], A)])
+@pytest.mark.parametrize(
+    "theirs", [ROWS, ON_B, dtensor.Layout(["y", "x"], A), dtensor.Layout([], A)]
+)
 def test_strings_round_trip_with_dtensor(theirs):
     ours = dr.Layout.from_string(theirs.to_string())
     assert ours == dr.Layout(theirs.sharding_specs, theirs.mesh)
-    assert (ours.to_string(), ours.mesh.to_string()) == (theirs.to_string(), theirs.mesh.to_string())
+    assert (ours.to_string(), ours.mesh.to_string()) == (
+        theirs.to_string(),
+        theirs.mesh.to_string(),
+    )
     assert dtensor.Layout.from_string(ours.to_string()) == theirs
     assert dtensor.Mesh.from_string(ours.mesh.to_string()) == theirs.mesh
 
@@ -29,7 +35,9 @@ def test_blocks_lie_where_dtensor_puts_them():
     theirs = dtensor.Layout(["y", "x"], mesh)
     pieces = dtensor.unpack(dtensor.relayout(tf.constant(X), theirs))
     ours = dr.shard(X, theirs).shards
-    assert {p.device: p.numpy().tolist() for p in pieces} == {s.device: s.numpy().tolist() for s in ours}
+    assert {p.device: p.numpy().tolist() for p in pieces} == {
+        s.device: s.numpy().tolist() for s in ours
+    }
 
 
 @pytest.mark.parametrize(
@@ -57,8 +65,8 @@ def test_relayout_like_takes_the_layout_of_another_value(config):
 
 def test_copy_to_mesh_nodes_work_with_their_gradients(config):
     def copied(x):
-        there = tf.raw_ops.CopyToMesh(input=x, mesh=B.to_string())
-        return there, tf.raw_ops.CopyToMeshGrad(input=-there, forward_input=x)
+        there = gen_dtensor_ops.copy_to_mesh(input=x, mesh=B.to_string())
+        return there, gen_dtensor_ops.copy_to_mesh_grad(input=-there, forward_input=x)
 
     there, back = dr.function(copied, config=config)(x := dr.shard(X, ROWS))
     assert (there.layout.mesh, back.layout) == (dr.Mesh.convert(B), x.layout)

@@ -163,7 +163,9 @@ def test_an_eager_copy_takes_tensors_and_variables():
         assert_holds(moved, X.array(), tol=0)
 
 
-@pytest.mark.parametrize("move", [lambda v: dr.copy_to_mesh(v, ON_B), lambda v: dr.relayout(v, layout("-x", A))])
+@pytest.mark.parametrize(
+    "move", [lambda v: dr.copy_to_mesh(v, ON_B), lambda v: dr.relayout(v, layout("-x", A))]
+)
 def test_an_eager_copy_is_differentiable(move):
     variable = dr.Variable(X.array(), ON_A)
     with tf.GradientTape() as tape:
@@ -172,7 +174,9 @@ def test_an_eager_copy_is_differentiable(move):
 
 
 def test_a_crossing_without_a_copy_names_the_op_the_line_and_both_meshes():
-    with pytest.raises(dr.MeshError, match=r"AddV2.*test_resharding\.py:\d+.*x=4.*y=4.*copy_to_mesh"):
+    with pytest.raises(
+        dr.MeshError, match=r"AddV2.*test_resharding\.py:\d+.*x=4.*y=4.*copy_to_mesh"
+    ):
         dr.function(lambda a, b: a + b)(X.sharded(A), dr.shard(X.array(), ON_B))
 
 

@@ -55,16 +55,16 @@ def import_graph(
         locate: Finds source lines.
         prune: Whether to leave out the nodes that no output needs.
     """
-    reader = _Reader(graph_def, locate)
-    graph = reader.read("", graph_def.node, inputs or {}, outputs, prune, ())
+    reader = _Reader(graph_def, locate, prune)
+    graph = reader.read("", graph_def.node, inputs or {}, outputs, ())
     graph.library = reader.library
     return graph
 
 
 class _Reader:
-    def __init__(self, graph_def: GraphDef, locate: Locator | None) -> None:
+    def __init__(self, graph_def: GraphDef, locate: Locator | None, prune: bool) -> None:
         self.library = {f.signature.name: f for f in graph_def.library.function}
-        self.locate = locate
+        self.locate, self.prune = locate, prune
 
     def read(
         self,
@@ -72,7 +72,6 @@ class _Reader:
         protos: Iterable[NodeDef],
         params: Mapping[str, Value],
         outputs: Sequence[str],
-        prune: bool,
         callers: tuple[str, ...],
     ) -> Graph:
         by_name: dict[str, NodeDef] = {}
@@ -80,7 +79,7 @@ class _Reader:
             if by_name.setdefault(proto.name, proto) is not proto:
                 raise UnsupportedError(f"Two ops of the graph are named {proto.name!r}.")
         edges = {name: list(proto.input) for name, proto in by_name.items() if name not in params}
-        roots = [_node_name(output) for output in outputs] + ([] if prune else list(edges))
+        roots = [_node_name(output) for output in outputs] + ([] if self.prune else list(edges))
         locate = self.locate and functools.cache(functools.partial(self.locate, function))
         nodes = {
             name: self._node(by_name[name], Origin(by_name[name].op, name, locate), callers)
@@ -93,6 +92,7 @@ class _Reader:
 
         for name, node in nodes.items():
             node.inputs = [value(edge) for edge in edges[name] if edge[0] != "^"]
+            _check_arity(node)
             waits = [edge[1:] for edge in edges[name] if edge[0] == "^"]
             node.controls = tuple(nodes[wait] for wait in waits if wait in nodes)
         graph = Graph(list(params.values()), list(nodes.values()), name=function)
@@ -119,7 +119,7 @@ class _Reader:
                 _read_types([params[arg.name]], _decode(proto.arg_attr[index].attr))
         outputs = [proto.ret[arg.name] for arg in proto.signature.output_arg]
         outputs += [f"^{proto.control_ret[key]}" for key in proto.signature.control_output]
-        graph = self.read(name, proto.node_def, params, outputs, True, (*callers, name))
+        graph = self.read(name, proto.node_def, params, outputs, (*callers, name))
         graph.attrs = {k: v for k, v in _decode(proto.attr).items() if k != "_input_shapes"}
         return graph
 
@@ -179,7 +179,7 @@ def _read_annotation(op: str, attrs: dict[str, Any]) -> str:
     elif op in ANNOTATION_OPS:
         op, attrs[NATIVE] = _modernise(op, attrs), True
     if op.startswith(_LAYOUT_OPS):
-        for name in _LAYOUT_ATTRS.keys() & attrs.keys():
+        for name in (attr.name for attr in ops.op_def(op).attr if attr.name in _LAYOUT_ATTRS):
             attrs[name] = _LAYOUT_ATTRS[name].from_string(attrs[name])  # type: ignore[attr-defined]
     return op
 
@@ -212,6 +212,18 @@ def _read_types(outputs: list[Value], attrs: dict[str, Any]) -> None:
     layouts = attrs.pop("_layout", ())
     for value, text in zip(outputs, [layouts] if isinstance(layouts, str) else layouts):
         value.layout = Layout.from_string(text) if text not in ("", "empty_layout") else None
+
+
+def _check_arity(node: Node) -> None:
+    if (count := _arity(node.op)) is not None and count != len(node.inputs):
+        raise UnsupportedError(f"{node.origin} takes {count} operands, but has {len(node.inputs)}.")
+
+
+@functools.cache
+def _arity(op: str) -> int | None:
+    """How many operands an op takes, unless its attributes decide that."""
+    args = ops.op_def(op).input_arg
+    return None if any(arg.number_attr or arg.type_list_attr for arg in args) else len(args)
 
 
 def _node_name(reference: str) -> str:

@@ -4,6 +4,12 @@ An op runs where its operands lie. What depends on no sharded value (a constant,
 a plain variable) is free: it goes to the mesh of its first user, and any other mesh may read it.
 """
 
+import collections
+import itertools
+from collections.abc import Iterable, Sequence
+
+import tensorflow as tf
+
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import LOOPS
@@ -29,7 +35,9 @@ def assign_meshes(graph: Graph, default: Mesh | None = None) -> Graph:
         )
     b = Builder(graph.nodes)  # Every result needs an op, or a layout, to put it on a mesh.
     graph.results = [v if v.node or v.layout else b.Identity(v) for v in graph.results]
-    _settle(graph, bound, default)
+    if len({default, *bound.values()}) > 1:
+        bound = _variant_meshes(graph, bound, default) | bound
+    _settle(graph, bound, default, {})
     return graph
 
 
@@ -90,23 +98,54 @@ def _common(node: Node, meshes: list[Mesh | None]) -> Mesh | None:
     return first
 
 
-def _settle(graph: Graph, meshes: _Meshes, default: Mesh) -> None:
-    """Places what is free, from the last op backwards."""
-    wanted: _Meshes = {}
+def _variant_meshes(graph: Graph, bound: _Meshes, default: Mesh) -> _Meshes:
+    """A mesh for each tensor list or optional. It cannot be sent, so its versions share one."""
+    linked: dict[Value, list[Value]] = collections.defaultdict(list)
+    for node in graph.walk():
+        for values in _ports(node):
+            variants = [value for value in values if value.dtype is tf.variant]
+            for value in variants:
+                linked[value] += variants
+    meshes: _Meshes = {}
+    for start in sorted(linked, key=lambda value: value not in bound):
+        stack = [start]
+        while stack:
+            if (value := stack.pop()) not in meshes:
+                meshes[value] = bound.get(start, default)
+                stack += linked[value]
+    return meshes
 
-    def place(value: Value, mesh: Mesh) -> None:
+
+def _ports(node: Node) -> Iterable[Sequence[Value]]:
+    """The sets of a node's values that belong together."""
+    if not node.regions:
+        is_parallel = node.op == "IdentityN"
+        return zip(node.inputs, node.outputs) if is_parallel else [node.inputs + node.outputs]
+    entries = [node.region_inputs, *(region.params for region in node.regions)]
+    if node.op in LOOPS:
+        return zip(*entries, node.regions[1].results, node.outputs)
+    return [*zip(*entries), *zip(node.outputs, *(region.results for region in node.regions))]
+
+
+def _settle(graph: Graph, meshes: _Meshes, default: Mesh, wanted: _Meshes) -> None:
+    """Places what is free where it is wanted, from the last op backwards."""
+
+    def place(value: Value, mesh: Mesh) -> Mesh:
         mesh = meshes.get(value, mesh)
         # A variable has its own layout, or lies outside every mesh.
         if not value.is_resource and not (value.layout and value.layout.mesh == mesh):
             value.layout = Layout.replicated(mesh, value.rank)
+        return mesh
 
     for node in reversed(graph.nodes):
-        nearby = [meshes.get(v) or wanted.get(v) for v in (*node.outputs, *node.inputs)]
-        mesh = node.mesh = node.mesh or next(filter(None, nearby), default)
-        for value in node.outputs:
-            place(value, mesh)
+        if node.mesh is None:
+            values = (*node.outputs, *node.inputs)
+            nearby = itertools.chain(map(meshes.get, values), map(wanted.get, values))
+            node.mesh = next(filter(None, nearby), default)
+        made = [place(value, node.mesh) for value in node.outputs]
+        taken: Iterable[Mesh] = itertools.repeat(node.mesh)
         for region in node.regions:
-            for value in region.params:
-                place(value, mesh)
-            _settle(region, meshes, mesh)
-        wanted.update(dict.fromkeys(node.inputs, mesh))
+            taken = [place(value, node.mesh) for value in region.params]
+            is_cond = node.op in LOOPS and region is node.regions[0]
+            _settle(region, meshes, node.mesh, {} if is_cond else dict(zip(region.results, made)))
+        wanted.update(zip(node.region_inputs, taken))

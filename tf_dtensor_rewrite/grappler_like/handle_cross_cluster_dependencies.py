@@ -5,7 +5,7 @@
 
 The ops of one mesh are its cluster. Afterwards, only copies read across clusters. When the graph
 goes on to be partitioned, each copy becomes an exchange, with a Send and a Recv for each block that
-changes device. When it stays on whole tensors, `send_whole_tensors` makes one pair for each.
+changes device. When it stays on whole tensors, each copy becomes one pair here.
 """
 
 import dataclasses
@@ -27,16 +27,21 @@ from tf_dtensor_rewrite.layouts import Layout, Mesh
 _CLONE = "_replaces_copy"
 
 
-def handle_cross_cluster_dependencies(graph: Graph, default: Mesh | None = None) -> Graph:
+def handle_cross_cluster_dependencies(
+    graph: Graph, default: Mesh | None = None, *, whole_tensors: bool = False
+) -> Graph:
     """Assigns meshes, clones the constants that cross, and checks that the rest can be sent."""
     graph = assign_meshes(graph, default)
     for node in graph.walk():
         if node.op in ANNOTATIONS and NATIVE in node.attrs:  # DTensor's own have no kernels.
             node.attrs, node.device = {k: v for k, v in node.attrs.items() if k != NATIVE}, ""
-    return _separate(graph) if len(graph.meshes()) > 1 else graph
+    if len(graph.meshes()) == 1:
+        return graph
+    graph = _separate(graph)
+    return _send_whole_tensors(graph) if whole_tensors else graph
 
 
-def send_whole_tensors(graph: Graph) -> Graph:
+def _send_whole_tensors(graph: Graph) -> Graph:
     """Replaces each copy by a Send and a Recv between the first devices of its two meshes."""
     backend = LocalBackend()
     taken = {node.attrs["tensor_name"] for node in graph.walk() if node.op == "Send"}

@@ -11,6 +11,7 @@ from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.grappler_like import tpu
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy
+from tf_dtensor_rewrite.grappler_like.compose_exchanges import compose_exchanges
 from tf_dtensor_rewrite.grappler_like.expand import expand
 from tf_dtensor_rewrite.grappler_like.fold_constants import fold_constants
 from tf_dtensor_rewrite.grappler_like.forward_variables import forward_variables
@@ -24,6 +25,8 @@ from tf_dtensor_rewrite.grappler_like.mixed_precision_reduce import mixed_precis
 from tf_dtensor_rewrite.grappler_like.order_effects import order_effects
 from tf_dtensor_rewrite.grappler_like.propagate_layouts import propagate_layouts
 from tf_dtensor_rewrite.grappler_like.prune import prune
+from tf_dtensor_rewrite.grappler_like.slices import slices
+from tf_dtensor_rewrite.grappler_like.unflatten_matmuls import unflatten_matmuls
 from tf_dtensor_rewrite.grappler_like.verify_collectives import verify_collectives
 from tf_dtensor_rewrite.grappler_like.verify_layouts import verify_layouts
 from tf_dtensor_rewrite.layouts import Mesh
@@ -36,11 +39,13 @@ class Job:
     Attributes:
         mesh: Where values that have no mesh go.
         backend: What lowers the collectives. By default, a fresh one from `backend_for`.
+        whole_tensors: Whether the graph stays as it is, with no later pass to cut it into blocks.
     """
 
     config: Config
     mesh: Mesh | None = None
     backend: LocalBackend | None = None
+    whole_tensors: bool = False
 
 
 PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
@@ -48,13 +53,16 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
     "verify_collectives": lambda graph, job: verify_collectives(graph),
     "inline_calls": lambda graph, job: inline_calls(graph),
     "fold_constants": lambda graph, job: fold_constants(graph),
+    "unflatten_matmuls": lambda graph, job: unflatten_matmuls(graph),
+    "slices": lambda graph, job: slices(graph),
     "prune": lambda graph, job: prune(graph),
     "forward_variables": lambda graph, job: forward_variables(graph),
     "handle_cross_cluster_dependencies": lambda graph, job: handle_cross_cluster_dependencies(
-        graph, job.mesh
+        graph, job.mesh, whole_tensors=job.whole_tensors
     ),
     "propagate_layouts": lambda graph, job: propagate_layouts(graph),
     "expand": lambda graph, job: expand(graph),
+    "compose_exchanges": lambda graph, job: compose_exchanges(graph),
     "mixed_precision_reduce": lambda graph, job: mixed_precision_reduce(
         graph, job.config.bf16_max_group_size
     ),
@@ -69,7 +77,7 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
 """Every pass by its name. A pass may change the graph that it is given."""
 
 VERIFY = ("verify_layouts", "verify_collectives")
-SIMPLIFY = ("inline_calls", "fold_constants", "prune")
+SIMPLIFY = ("inline_calls", "fold_constants", "unflatten_matmuls", "slices", "prune")
 PARTITION = (
     *VERIFY,
     "forward_variables",
@@ -77,6 +85,8 @@ PARTITION = (
     "handle_cross_cluster_dependencies",
     "propagate_layouts",
     "expand",
+    "prune",
+    "compose_exchanges",
     "prune",
     "mixed_precision_reduce",
     "check_tpu_kernels",

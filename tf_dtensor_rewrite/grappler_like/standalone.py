@@ -10,7 +10,6 @@ from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.tf_private import GraphDef
 from tf_dtensor_rewrite.grappler_like import pipeline
-from tf_dtensor_rewrite.grappler_like.handle_cross_cluster_dependencies import send_whole_tensors
 from tf_dtensor_rewrite.grappler_like.infer_shapes import infer_shapes
 from tf_dtensor_rewrite.grappler_like.order_effects import order_effects
 
@@ -41,14 +40,12 @@ def rewrite(
     """
     names, outputs = _listed(passes), _listed(outputs)
     _check_request(graph_def, names, outputs)
-    job = pipeline.Job(config or Config())
+    job = pipeline.Job(config or Config(), whole_tensors=_ON_MESHES.isdisjoint(names))
     in_place = _IN_PLACE.issuperset(names)
     graph = infer_shapes(import_graph(graph_def, outputs, prune=not in_place))
     graph = pipeline.run(graph, pipeline.VERIFY, pipeline.Job(Config(uneven=job.config.uneven)))
     before = export_graph(graph, outputs) if in_place else None
     graph = _run(graph if in_place else _as_function(graph), names, job)
-    if _CROSSINGS in names and "expand" not in names:
-        graph = send_whole_tensors(graph)
     after = export_graph(graph, None if "lower_collectives" in names else outputs)
     return GraphDef.FromString(graph_def.SerializeToString()) if after == before else after
 

@@ -71,9 +71,15 @@ class Layout:
         raise LayoutError(f"Expected a Layout, such as Layout(['x', None], mesh); got {layout!r}.")
 
     @staticmethod
-    @functools.lru_cache(maxsize=1024)
     def from_string(text: str) -> Layout:
         """Reads DTensor's form, `sharding_specs:x,unsharded, mesh:...`, where `x+y` joins axes."""
+        if not isinstance(text, str):
+            raise LayoutError(f"Cannot parse {text!r} as a layout: it is not a string.")
+        return Layout._parse(text)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def _parse(text: str) -> Layout:
         if not (match := _LAYOUT.fullmatch(text.strip())):
             raise LayoutError(
                 f"Cannot parse the layout {text[:200]!r}. It should look like "
