@@ -12,6 +12,9 @@ from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError, suggestion
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 
+_HARMLESS_PADDING = 0.01
+"""FSDP shards the largest dimension, unless that pads it by more than this and another less."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Pattern:
@@ -86,7 +89,7 @@ class Distribution:
         if not (self.fsdp and self.batch_axis and len(shape) >= 2):
             return layout
         count = self.mesh.axes[self.batch_axis]
-        padding = [-size % count / (size or 1) for size in shape]
+        padding = [max(-size % count / (size or 1), _HARMLESS_PADDING) for size in shape]
         dim = min(range(len(shape)), key=lambda d: (padding[d], -shape[d]))
         return layout.with_dim(dim, (self.batch_axis,))
 
