@@ -61,7 +61,7 @@ class Builder:
         outputs = inference.infer(op, inputs, attrs)
         if outputs and all(value.const is not None for value in outputs):
             return [self.const(value.const, value.dtype) for value in outputs]
-        return self.add(op, inputs, attrs, outputs).outputs
+        return list(self.add(op, inputs, attrs, outputs).outputs)
 
     def const(self, value: Any, dtype: tf.DType | None = None) -> Value:
         """A constant. Python's integers and floats default to 32 bits, as in TensorFlow."""

@@ -2,17 +2,19 @@
 
     a = Mul(x, s); b = AddV2(a, t); y = Tanh(b)      ->      y = PartitionedCall[compiled](x, s, t)
 
-Each node gets a stage, which goes up wherever a value changes device or passes an op that stays
-outside. The nodes of one stage on one device can then be merged without making a cycle.
+Each node gets a stage, which goes up wherever a value changes device or family. Connected nodes of
+one stage can then be merged without making a cycle. Repeated layers give equal clusters, which
+share one compilation.
 """
 
 import collections
-from collections.abc import Hashable
+import dataclasses
+from collections.abc import Mapping
 
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.graph.outline import outline
-from tf_dtensor_rewrite.grappler_like.fusion_policy import is_fusable, is_worthwhile
+from tf_dtensor_rewrite.grappler_like.fusion_policy import family, is_worthwhile
 
 
 def fuse(graph: Graph) -> Graph:
@@ -20,22 +22,19 @@ def fuse(graph: Graph) -> Graph:
         for region in node.regions:
             fuse(region)
     nodes = [node for node in graph.nodes if node.op != "Const"]
-    fusable = set(filter(is_fusable, nodes))
-    stages = _stages(nodes, fusable)
-    clusters: dict[Hashable, list[Node]] = collections.defaultdict(list)
-    for node in nodes:
-        if node in fusable:
-            clusters[node.device, stages[node]].append(node)
-    return outline(graph, list(filter(is_worthwhile, clusters.values())), compiled=True)
+    kinds = {node: (node.device, kind) for node in nodes if (kind := family(node))}
+    clusters = list(filter(is_worthwhile, _connected(kinds, _stages(nodes, kinds))))
+    _update_in_place(graph, clusters)
+    return outline(graph, clusters, compiled=True) if clusters else graph
 
 
 def _needs(node: Node) -> list[Node]:
     return [v.node for v in node.inputs if v.node and v.node.op != "Const"] + list(node.controls)
 
 
-def _stages(nodes: list[Node], fusable: set[Node]) -> dict[Node, int]:
+def _stages(nodes: list[Node], kinds: Mapping[Node, object]) -> dict[Node, int]:
     def gap(before: Node, after: Node) -> int:
-        return int(not (before in fusable and after in fusable and before.device == after.device))
+        return int(before not in kinds or kinds[before] != kinds.get(after))
 
     stages: dict[Node, int] = {}
     users: dict[Node, list[Node]] = collections.defaultdict(list)
@@ -45,11 +44,62 @@ def _stages(nodes: list[Node], fusable: set[Node]) -> dict[Node, int]:
         stage = 0
         for need in _needs(node):
             users[need].append(node)
-            stage = max(stage, (latest if need in meetings else stages[need]) + gap(need, node))
+            stage = max(
+                stage, (latest if need in meetings else stages.get(need, 0)) + gap(need, node)
+            )
         if node in meetings:
             stage = latest = max(stage, latest)
         stages[node] = stage
-    for node in reversed(nodes):  # What is cheap to keep as operands is computed where it is used.
-        if node not in meetings and users[node]:
+    for node in reversed(nodes):  # Unless it shrinks its operand, an op is best near its users.
+        if node in kinds and users[node] and not _shrinks(node):
             stages[node] = min(stages[user] - gap(node, user) for user in users[node])
     return stages
+
+
+def _shrinks(node: Node) -> bool:
+    is_cut = node.op in ("Slice", "StridedSlice", "Split")
+    return not node.outputs or (not is_cut and node.output.size < node.inputs[0].size)
+
+
+def _connected(kinds: Mapping[Node, object], stages: Mapping[Node, int]) -> list[list[Node]]:
+    """The sets of nodes that edges within one stage join. Such edges stay within one kind."""
+    parent = {node: node for node in kinds}
+
+    def root(node: Node) -> Node:
+        while parent[node] is not node:
+            parent[node] = node = parent[parent[node]]
+        return node
+
+    for node in kinds:
+        for need in _needs(node):
+            if stages.get(need) == stages[node] and need in kinds:
+                parent[root(need)] = root(node)
+    clusters = collections.defaultdict(list)
+    for node in kinds:
+        clusters[root(node)].append(node)
+    return list(clusters.values())
+
+
+def _update_in_place(graph: Graph, clusters: list[list[Node]]) -> None:
+    """Has a cluster that writes a variable read it too, so that XLA can reuse its buffer."""
+    place = {node: index for index, node in enumerate(graph.nodes)}
+    twins: dict[Node, Node] = {}
+    for cluster in clusters:
+        # A write waits for the reads since the write before it, so these see the same value.
+        writes = [node for node in cluster if node.op == "AssignVariableOp"]
+        reads = {c: w for w in writes for c in w.controls if c.op == "ReadVariableOp"}
+        own = {}
+        for node in cluster:
+            for value in node.inputs:
+                if (read := value.node) in reads and read and value not in own:
+                    twin = dataclasses.replace(read, outputs=[value.like()], name="")
+                    twins[twin], own[value] = read, twin.output
+                    reads[read].controls += (twin,)
+            node.inputs = [own.get(value, value) for value in node.inputs]
+        cluster[:0] = [value.node for value in own.values() if value.node]
+    place |= {twin: place[read] for twin, read in twins.items()}
+    used = {value.node for node in graph.nodes for value in node.inputs}
+    unused = set(twins.values()) - used - {value.node for value in graph.results}
+    graph.nodes = [node for node in sorted(place, key=place.__getitem__) if node not in unused]
+    for node in graph.nodes if unused else ():
+        node.controls = tuple(control for control in node.controls if control not in unused)

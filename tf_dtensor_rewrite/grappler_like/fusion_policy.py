@@ -1,34 +1,84 @@
-"""Which ops XLA may take, and which clusters are worth a compilation."""
+"""Which ops XLA may take, and which clusters repay a compilation.
 
+On a CPU, TensorFlow's executor runs a small op as quickly as XLA does, and compiling costs tens of
+milliseconds a kernel on each device. XLA wins where it keeps large intermediates out of memory,
+where it updates a variable in place, and on large matrix products with a transposed operand.
+"""
+
+import math
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Node
 
-_ELEMENTWISE = frozenset(
-    """Add AddN AddV2 BiasAdd BiasAddGrad Equal Exp Greater GreaterEqual Less LessEqual Log
-    LogicalAnd LogicalNot LogicalOr Mul Neg NotEqual RealDiv Reciprocal ReluGrad Rsqrt RsqrtGrad
-    SelectV2 Sigmoid SigmoidGrad Sqrt SqrtGrad Square SquaredDifference Sub Tanh TanhGrad Pack
-    Unpack Squeeze Softmax MatMul BatchMatMulV2 Einsum""".split()
+# These give TensorFlow's answers on NaN and the infinities too. Left out because they do not:
+# Max, Min, Maximum, Minimum and the gradients of Relu, Sqrt, Rsqrt and Reciprocal. A gather would
+# clamp bad indices, and a random op would draw other numbers.
+ELEMENTWISE = frozenset(
+    """Abs Add AddN AddV2 BiasAdd Cast Cos DivNoNan Elu Equal Erf Erfc Exp Greater GreaterEqual Less
+    LessEqual Log LogicalAnd LogicalNot LogicalOr Mul MulNoNan Neg NotEqual Pow RealDiv Div
+    Reciprocal Relu Rsqrt SelectV2 Sigmoid SigmoidGrad Sin Sqrt Square SquaredDifference Sub Tanh
+    TanhGrad""".split()
 )
-# Ops whose other operands XLA needs as constants, by the operands that hold data.
-_SHAPING = dict.fromkeys(
-    "Reshape Transpose ExpandDims Sum Mean Tile BroadcastTo Slice StridedSlice".split(),
-    slice(1, None),
-) | {"ConcatV2": slice(-1, None), "Split": slice(1), "Fill": slice(1)}
-_DTYPES = (tf.float32, tf.float64, tf.int32, tf.int64, tf.bool)
+_PRODUCTS = frozenset({"MatMul", "BatchMatMulV2", "Einsum"})
+_VIEWS = frozenset({"Reshape", "ExpandDims", "Squeeze"})
+
+# For each other op, the operands that XLA needs as constants.
+_CONSTANTS = (
+    dict.fromkeys("Softmax LogSoftmax BiasAddGrad Squeeze AssignVariableOp".split(), slice(0))
+    | dict.fromkeys("Reshape ExpandDims Sum Mean Tile BroadcastTo".split(), slice(1, None))
+    | dict.fromkeys("Slice StridedSlice".split(), slice(1, None))
+    | {"ConcatV2": slice(-1, None), "Split": slice(1), "Fill": slice(1)}
+)
+
+# XLA would cancel the second op against the first, and lose an overflow or a rounding on the way.
+_SUMS = ("Add", "AddV2", "Sub")
+_CANCELLING = {"Log": ("Exp", "Pow"), "Sqrt": ("Square",), "Pow": ("Exp", "Pow")}
+
+_FLOATS = (tf.float32, tf.float64)  # XLA keeps more bits of a shorter float than TensorFlow does.
+_MIN_SAVED_BYTES = 1 << 18
+_MIN_PRODUCT_FLOPS = 1 << 23
 
 
-def is_fusable(node: Node) -> bool:
-    if node.op in _SHAPING:
-        if any(value.const is None for value in node.inputs[_SHAPING[node.op]]):
-            return False
-    elif node.op not in _ELEMENTWISE:
-        return False
-    values = (*node.inputs, *node.outputs)
-    return bool(node.device) and all(v.is_static and v.size and v.dtype in _DTYPES for v in values)
+def family(node: Node) -> str:
+    """Nodes are clustered with others of their family. One that has none stays outside XLA."""
+    values = [*node.inputs, *node.outputs]
+    if not node.device or not all(value.is_static and value.size for value in values):
+        return ""
+    if node.op in _PRODUCTS:
+        return "product" if node.output.dtype == tf.float32 else ""
+    if node.op in _CONSTANTS:
+        if any(value.const is None for value in node.inputs[_CONSTANTS[node.op]]):
+            return ""
+        values = [node.inputs[1] if node.op == "AssignVariableOp" else node.output]
+    elif node.op not in ELEMENTWISE or _cancels(node):
+        return ""
+    if any(value.dtype not in _FLOATS and value.dtype != tf.bool for value in values):
+        return ""
+    # Scalars feed many clusters that are otherwise apart, as a learning rate does.
+    return "loop" if max(value.size for value in (*node.inputs, *values)) > 1 else ""
+
+
+def _cancels(node: Node) -> bool:
+    makers = [value.node for value in node.inputs if value.node]
+    if node.op in _SUMS and _has_constant(node):
+        return any(maker.op in _SUMS and _has_constant(maker) for maker in makers)
+    return any(maker.op in _CANCELLING.get(node.op, ()) for maker in makers)
+
+
+def _has_constant(node: Node) -> bool:
+    return any(value.const is not None for value in node.inputs)
 
 
 def is_worthwhile(cluster: Sequence[Node]) -> bool:
-    return len(cluster) >= 8
+    if cluster[0].op in _PRODUCTS:
+        return sum(map(_flops, cluster)) >= _MIN_PRODUCT_FLOPS
+    # Each op that makes a tensor but the last saves writing it out and reading it back.
+    made = [node.output.nbytes for node in cluster if node.outputs and node.op not in _VIEWS]
+    return sum(made) - max(made, default=0) >= _MIN_SAVED_BYTES
+
+
+def _flops(product: Node) -> float:
+    """Exact without batch dimensions, and with them too many by their square root."""
+    return 2 * math.sqrt(math.prod(value.size for value in (*product.inputs, product.output)))

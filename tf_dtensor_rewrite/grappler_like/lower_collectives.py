@@ -16,7 +16,7 @@ from tf_dtensor_rewrite.collectives.exchange import Piece, Routing, assemble, ev
 from tf_dtensor_rewrite.collectives.local import Group, LocalBackend, PerDevice
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import BRANCHES
-from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX, EXCHANGE, READS
+from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX, EXCHANGE, Effect, effect
 from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh
 
 HOST = ""
@@ -36,7 +36,9 @@ def lower_collectives(program: Graph, backend: LocalBackend) -> Graph:
 
 def holders(value: Value, backend: LocalBackend) -> dict[str, str]:
     """For each local device, the one whose copy of a parameter or a result it uses."""
-    return _holders(value.layout, backend.shares_replicas and not value.is_resource)
+    if value.is_resource and value.layout:
+        return _holders(value.layout, getattr(value.layout.mesh, "shares_memory", False))
+    return _holders(value.layout, backend.shares_replicas)
 
 
 def ports(value: Value, backend: LocalBackend) -> list[str]:
@@ -105,17 +107,23 @@ class _Unroller:
         layout = node.output.layout if node.outputs else None
         axes = layout.axes + layout.pending if layout else ()
         blocks = _places(mesh, node.attrs["_axes"] if node.op == abstract.ALL_SCATTER else axes)
-        # All replicas of a variable are written, but one is enough to read.
-        readers = _holders(node.inputs[0].layout, shares) if node.op in READS else {}
+        handle = next((v for v in node.inputs if v.is_resource and not node.once), None)
+        homes, writes = (
+            holders(handle, self.backend) if handle else {},
+            effect(node) == Effect.WRITE,
+        )
         made: dict[Hashable, list[Value]] = {}
         results = []
         for device in devices[:1] if node.once else devices:
             inputs = [self.on(value, device) for value in node.inputs]
-            if device in readers:
-                inputs[0] = self.on(node.inputs[0], readers[device])
-            key = (blocks[device], *inputs) if shares or node.op == "Const" else device
+            home = homes.get(device, device)  # Replicas of a variable may share one piece.
+            key: Hashable = device
+            if writes:
+                key = home
+            elif shares or handle or node.op == "Const":
+                key = (blocks[device], *inputs)
             if key not in made:
-                made[key] = self.emit(node, inputs, device, blocks[device])
+                made[key] = self.emit(node, inputs, home, blocks[device])
             results.append(made[key])
         for value, copies in zip(node.outputs, zip(*results)):
             self.copies[value] = {HOST: copies[0]} if node.once else dict(zip(devices, copies))

@@ -57,17 +57,10 @@ class Executable:
         self._name, self._output_count = names[-1], len(graph.results)
         pickers = [_picker(param, backend) for param in program.params]
         self._pickers = pickers[: len(pickers) - len(captures)]
-        self._captured = [
-            block
-            for pick, capture in zip(pickers[len(self._pickers) :], captures)
-            for block in (
-                capture.handles
-                if isinstance(capture, VariablePieces)
-                else pick(capture.blocks)
-                if pick
-                else [capture]
-            )
-        ]
+        self._captured: list[Any] = []
+        for pick, capture in zip(pickers[len(self._pickers) :], captures):
+            held = capture.handles if isinstance(capture, VariablePieces) else None
+            self._captured += pick(capture.blocks if held is None else held) if pick else [capture]
         self._deferred = any(map(callable, self._captured))
         self._variables = [capture for capture in captures if isinstance(capture, VariablePieces)]
         self._results, start = [], 0

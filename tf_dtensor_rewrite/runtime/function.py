@@ -51,7 +51,7 @@ class Specialisation:
     """A function on one set of shapes and layouts."""
 
     def __init__(self, traced: Trace, mesh: Mesh | None, config: Config) -> None:
-        graph = pipeline.simplify(traced.graph)
+        graph = pipeline.simplify(traced.graph, config)
         self.captures, self.pack, self.config = traced.captures, traced.pack, config
         self.shapes = [value.shape for value in graph.results]
         self._param_shapes = [value.shape for value in graph.params]
