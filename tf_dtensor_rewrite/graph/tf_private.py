@@ -11,6 +11,8 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.checkpoint.checkpoint import TrackableSaver
 from tensorflow.python.checkpoint.functional_saver import MultiDeviceSaver
 from tensorflow.python.eager import context, execute, record
@@ -20,6 +22,7 @@ from tensorflow.python.framework import kernels, op_def_registry, ops, random_se
 from tensorflow.python.framework.composite_tensor_gradient import CompositeTensorGradient
 from tensorflow.python.ops import handle_data_util
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, variable_accessed
+from tensorflow.python.saved_model.fingerprinting_utils import write_fingerprint
 from tensorflow.python.saved_model.save_context import in_save_context
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
 
@@ -36,12 +39,15 @@ __all__ = [
     "OpDef",
     "SaveSpec",
     "SaveableObject",
+    "SavedModel",
+    "TrackableObjectGraph",
     "TrackableSaver",
     "UnliftableError",
     "context",
     "in_save_context",
     "record",
     "variable_accessed",
+    "write_fingerprint",
 ]
 
 EagerTensor = ops.EagerTensor
