@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tf_dtensor_rewrite as dr
+from examples import two_stages
 from tests.graph_defs import of_type, text
 from tests.oracle import T, assert_holds, compare, grad, layout
 
@@ -197,3 +198,9 @@ def test_relayout_does_not_change_the_mesh(wrap):
 def test_a_copy_of_unknown_shape_is_refused():
     with pytest.raises(dr.UnsupportedError, match=r"test_resharding\.py:\d+.*unknown shape"):
         dr.function(lambda x: dr.copy_to_mesh(x[x > 0], layout("-", B)))(X.sharded(A))
+
+
+def test_the_two_stage_example_trains_as_on_one_device():
+    sharded, plain = two_stages.train()
+    np.testing.assert_allclose(sharded, plain, rtol=1e-4)
+    assert sharded[-1] < sharded[0] / 5

@@ -19,16 +19,19 @@ from tf_dtensor_rewrite.grappler_like.fuse import fuse
 from tf_dtensor_rewrite.grappler_like.handle_cross_cluster_dependencies import (
     handle_cross_cluster_dependencies,
 )
+from tf_dtensor_rewrite.grappler_like.hoist_invariants import hoist_invariants
 from tf_dtensor_rewrite.grappler_like.inline_calls import inline_calls
 from tf_dtensor_rewrite.grappler_like.lower_collectives import lower_collectives
 from tf_dtensor_rewrite.grappler_like.mixed_precision_reduce import mixed_precision_reduce
 from tf_dtensor_rewrite.grappler_like.order_effects import order_effects
 from tf_dtensor_rewrite.grappler_like.propagate_layouts import propagate_layouts
 from tf_dtensor_rewrite.grappler_like.prune import prune
+from tf_dtensor_rewrite.grappler_like.regather_weights import regather_weights
 from tf_dtensor_rewrite.grappler_like.slices import slices
 from tf_dtensor_rewrite.grappler_like.unflatten_matmuls import unflatten_matmuls
 from tf_dtensor_rewrite.grappler_like.verify_collectives import verify_collectives
 from tf_dtensor_rewrite.grappler_like.verify_layouts import verify_layouts
+from tf_dtensor_rewrite.grappler_like.xla_meaning import compile_marked
 from tf_dtensor_rewrite.layouts import Mesh
 
 
@@ -56,6 +59,7 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
     "unflatten_matmuls": lambda graph, job: unflatten_matmuls(graph),
     "slices": lambda graph, job: slices(graph),
     "prune": lambda graph, job: prune(graph),
+    "hoist_invariants": lambda graph, job: hoist_invariants(graph),
     "forward_variables": lambda graph, job: forward_variables(graph),
     "handle_cross_cluster_dependencies": lambda graph, job: handle_cross_cluster_dependencies(
         graph, job.mesh, whole_tensors=job.whole_tensors
@@ -63,6 +67,7 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
     "propagate_layouts": lambda graph, job: propagate_layouts(graph),
     "expand": lambda graph, job: expand(graph),
     "compose_exchanges": lambda graph, job: compose_exchanges(graph),
+    "regather_weights": lambda graph, job: regather_weights(graph),
     "mixed_precision_reduce": lambda graph, job: mixed_precision_reduce(
         graph, job.config.bf16_max_group_size
     ),
@@ -71,6 +76,7 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
         graph, job.backend or backend_for(graph, job.config)
     ),
     "order_effects": lambda graph, job: order_effects(graph),
+    "compile_marked": lambda graph, job: compile_marked(graph),
     "cluster_ops_by_policy": lambda graph, job: cluster_ops_by_policy(graph, job.config),
     "fuse": lambda graph, job: fuse(graph),
 }
@@ -80,6 +86,7 @@ VERIFY = ("verify_layouts", "verify_collectives")
 SIMPLIFY = ("inline_calls", "fold_constants", "unflatten_matmuls", "slices", "prune")
 PARTITION = (
     *VERIFY,
+    "hoist_invariants",
     "forward_variables",
     "prune",
     "handle_cross_cluster_dependencies",
@@ -88,10 +95,12 @@ PARTITION = (
     "prune",
     "compose_exchanges",
     "prune",
+    "regather_weights",
+    "prune",
     "mixed_precision_reduce",
     "check_tpu_kernels",
 )
-FINISH = ("lower_collectives", "prune", "order_effects", "cluster_ops_by_policy")
+FINISH = ("lower_collectives", "prune", "order_effects", "compile_marked", "cluster_ops_by_policy")
 FUSE = ("fuse", "prune")
 
 
