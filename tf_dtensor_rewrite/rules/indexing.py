@@ -1,40 +1,90 @@
-"""Ops that read or add up rows by index. The indexed dimension may stay sharded."""
+"""Ops that read items by index. The indexed dimension may stay sharded.
+
+Each device then gives the items that it has and zeros for the others, and the sum is the answer.
+"""
+
+import functools
+from collections.abc import Iterable
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.block import identity
-from tf_dtensor_rewrite.graph import Node, Value
-from tf_dtensor_rewrite.rules.notation import LETTERS
-from tf_dtensor_rewrite.rules.rule import Rule, rule
+from tf_dtensor_rewrite.graph import Builder, Node, Value
+from tf_dtensor_rewrite.layouts.layout import block_size
+from tf_dtensor_rewrite.rules.notation import LETTERS, letters
+from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
 from tf_dtensor_rewrite.rules.site import Site
+
+_SMALL_TABLE = 1 << 14
 
 
 def local_indices(site: Site, indices: Value, factor: str, *, check: bool) -> tuple[Value, Value]:
     """Global indices along a sharded factor as indices into this device's block, and which hit it.
 
     Args:
-        check: Whether an index outside the whole dimension raises.
+        check: Whether an index outside the whole dimension raises. If not, it hits no block.
     """
     b, size = site.b, site.factors.sizes[factor]
-    indices = b.cast(indices, tf.int64 if indices.dtype.size > 4 else tf.int32)
-    if check:  # A lookup in a table of zeros raises with TensorFlow's own message.
-        probe = b.GatherV2(b.Fill([size], b.const(0, tf.uint8)), indices, 0)
-        indices = b.AddV2(indices, b.cast(probe, indices.dtype))
-    local = b.Sub(indices, site.offset(factor, indices.dtype))
-    block = -(-size // site.mesh.count(site.axes[factor]))
-    return local, b.LogicalAnd(b.GreaterEqual(local, 0), b.Less(local, block))
+    indices = b.cast(indices, _index_type(indices))
+    if check and site.mesh.device_type == "CPU":  # TensorFlow's other kernels do not check.
+        indices = _checked(b, indices, size)
+    start = site.offset(factor, indices.dtype)
+    stop = b.Minimum(b.AddV2(start, block_size(size, site.mesh.count(site.axes[factor]))), size)
+    return b.Sub(indices, start), b.LogicalAnd(
+        b.GreaterEqual(indices, start), b.Less(indices, stop)
+    )
+
+
+def local_points(site: Site, points: Value, factors: str) -> tuple[Value, Value]:
+    """Like `local_indices`, for indices whose last dimension has an entry for each factor."""
+    b, check = site.b, site.node.attrs.get("bad_indices_policy") != "IGNORE"
+    columns = list(b.Unpack(b.cast(points, _index_type(points)), num=len(factors), axis=-1))
+    hits = []
+    for place, factor in enumerate(factors):
+        if factor in site.axes:
+            columns[place], hit = local_indices(site, columns[place], factor, check=check)
+            hits.append(hit)
+    return b.Pack(columns, axis=-1), functools.reduce(b.LogicalAnd, hits)
+
+
+def _index_type(indices: Value) -> tf.DType:
+    return tf.int64 if indices.dtype.size > 4 else tf.int32
+
+
+def _checked(b: Builder, indices: Value, size: int) -> Value:
+    """The indices, after a lookup in a table of zeros has raised TensorFlow's own error on any."""
+    length, probes = b.const([size], indices.dtype), indices
+    if size > _SMALL_TABLE:  # A long table is made only when it is sure to raise.
+        is_bad = b.LogicalOr(b.Less(indices, 0), b.GreaterEqual(indices, size))
+        length = b.SelectV2(b.Any(b.Reshape(is_bad, [-1]), 0), length, 1)
+        probes = b.SelectV2(is_bad, indices, 0)
+    zeros = b.GatherV2(b.Fill(length, b.const(0, tf.uint8)), probes, 0)
+    return b.AddV2(indices, b.cast(zeros, indices.dtype))
+
+
+def _only_hits(b: Builder, items: Value, hit: Value, unindexed: Iterable[int]) -> Value:
+    for dim in unindexed:
+        hit = b.ExpandDims(hit, dim)
+    return b.SelectV2(hit, items, identity(_merging(items.dtype), items.dtype))
+
+
+def _merging(dtype: tf.DType) -> str:
+    return "Any" if dtype.is_bool else "Add"
+
+
+def _adds_up(dtype: tf.DType) -> bool:
+    return bool(dtype.is_numeric and not dtype.is_quantized) or dtype.is_bool
 
 
 @rule("Gather GatherV2 ResourceGather")
 def gather(node: Node) -> Rule | None:
-    """With the table sharded along the indexed dimension, each device gives the rows it has."""
     table, indices = node.inputs[:2]
     batch = node.attrs.get("batch_dims", 0)
     batch += indices.rank if batch < 0 else 0
     if (axis := node.inputs[2].tolist() if node.op == "GatherV2" else batch) is None:
         return None
     axis %= table.rank
-    dims = LETTERS[: table.rank]
+    dims = letters(table.rank)
     picks = LETTERS[table.rank : table.rank + indices.rank - batch]
     row, dtype = dims[axis], node.output.dtype
 
@@ -44,32 +94,76 @@ def gather(node: Node) -> Rule | None:
             return site.apply({1: wanted})
         local, hit = local_indices(site, wanted, row, check=True)
         (rows,) = site.apply({1: b.SelectV2(hit, local, 0)}, Tindices=local.dtype)
-        for dim in [*range(batch, axis), *range(axis + len(picks), rows.rank)]:
-            hit = b.ExpandDims(hit, dim)
-        return b.SelectV2(hit, rows, False if dtype.is_bool else identity("Add", dtype))
+        return _only_hits(b, rows, hit, [*range(batch, axis), *range(axis + len(picks), rows.rank)])
 
     return Rule(
         f"{dims},{dims[:batch]}{picks}->{dims[:axis]}{picks}{dims[axis + 1 :]}",
-        whole=row if dtype == tf.string else "",
-        reduction="Any" if dtype.is_bool else "Add",
+        whole="" if _adds_up(dtype) and table.sizes[axis] else row,
+        reduction=_merging(dtype),
         lower=lower,
     )
 
 
-@rule("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin")
-def unsorted_segment(node: Node) -> Rule:
-    """A negative segment is dropped, which hides padding and other devices' segments."""
-    items = LETTERS[: node.inputs[1].rank]
-    kind = node.op.removeprefix("UnsortedSegment")
+@rule("GatherNd ResourceGatherNd")
+def gather_points(node: Node) -> Rule | None:
+    table, points = node.inputs
+    if not points.rank or (depth := points.sizes[-1]) is None:
+        return None
+    dims, dtype = letters(table.rank), node.output.dtype
+    indexed, picks = dims[:depth], LETTERS[table.rank : table.rank + points.rank - 1]
+
+    def lower(site: Site) -> list[Value] | Value:
+        b, wanted = site.b, site.masked(1, 0)
+        if not any(factor in site.axes for factor in indexed):
+            return site.apply({1: wanted})
+        local, hit = local_points(site, wanted, indexed)
+        local = b.SelectV2(b.ExpandDims(hit, -1), local, 0)
+        (items,) = site.apply({1: local}, Tindices=local.dtype)
+        return _only_hits(b, items, hit, range(len(picks), items.rank))
+
+    return Rule(
+        f"{dims},{picks}_->{picks}{dims[depth:]}",
+        whole="" if _adds_up(dtype) and 0 not in table.sizes else indexed,
+        reduction=_merging(dtype),
+        lower=lower,
+    )
+
+
+@rule("OneHot")
+def one_hot(node: Node) -> Rule:
+    """Each device makes only its own classes."""
+    rank = node.output.rank
+    axis = node.attrs["axis"] % rank
 
     def lower(site: Site) -> list[Value]:
-        b, segments = site.b, site.masked(1, -1)
-        if "S" not in site.axes:
-            return site.apply({1: segments})
-        local, hit = local_indices(site, b.Maximum(segments, 0), "S", check=True)
-        local = b.SelectV2(b.LogicalAnd(hit, b.GreaterEqual(segments, 0)), local, -1)
-        count = b.const(site.local_shape()[0], node.inputs[2].dtype)
-        return site.apply({1: local, 2: count}, Tindices=local.dtype)
+        if LETTERS[axis] not in site.axes:
+            return site.apply()
+        b, indices = site.b, site.inputs[0]
+        local, _ = local_indices(site, indices, LETTERS[axis], check=False)
+        return site.apply({0: local, 1: b.const(site.local_shape()[axis])}, TI=local.dtype)
 
-    reduction = {"Sum": "Add", "Prod": "Mul"}.get(kind, kind)
-    return Rule(f"{items}...,{items}->S...", reduction=reduction, lower=lower)
+    return Rule(f"{letters(rank, [axis])}->{letters(rank)}", lower=lower)
+
+
+@rule("ReverseSequence")
+def reverse_sequence(node: Node) -> Rule:
+    rank = node.output.rank
+    term = letters(rank, [node.attrs["seq_dim"] % rank], "_")
+    return Rule(f"{term},{term[node.attrs['batch_dim']]}->{term}", padding={1: 0})
+
+
+@rule("DynamicPartition")
+def partition(node: Node) -> str:
+    items = "_" * node.inputs[1].rank
+    return f"{items}...->{','.join(['_...'] * len(node.outputs))}"
+
+
+@rule("DynamicStitch ParallelDynamicStitch")
+def stitch(node: Node) -> str:
+    indices = node.inputs[: node.attrs["N"]]
+    operands = ["*"] * len(indices) + [f"{'_' * each.rank}..." for each in indices]
+    return f"{','.join(operands)}->_..."
+
+
+# Where an item goes depends on all the others, so these need their operands whole.
+register_rule("Where InvertPermutation Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2", "*->*")

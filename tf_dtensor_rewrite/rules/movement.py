@@ -20,7 +20,7 @@ from tf_dtensor_rewrite.rules.rule import Outputs, Rule, register_rule, rule
 from tf_dtensor_rewrite.rules.site import Site
 
 Moves = Mapping[int, Sequence[tuple[range, range]]]
-"""For some dimensions, pairs of a range in the operand and the range in the result that it fills."""
+"""For some dimensions, pairs of a range in the operand and the one in the result that it fills."""
 
 
 def pieces(shape: Shape, moves: Moves, operand: int = 0) -> list[Piece]:
@@ -60,9 +60,9 @@ def _movement(
     move: Callable[[Site], Outputs] | None,
     **fields: Any,
 ) -> Rule:
-    """The rule of an op that moves its `data` operands along `dims`. With no `move`, they are whole.
+    """The rule of an op that moves its `data` operands along `dims`.
 
-    So they are too when a size that the move needs is unknown.
+    Those stay whole if there is no `move`, or if a size that it needs is unknown.
     """
     shapes = [node.inputs[index].sizes for index in data] + [v.sizes for v in node.outputs]
     term, dims = letters(len(shapes[0])), list(dims)
@@ -219,11 +219,10 @@ def mirror_pad(node: Node) -> Rule | None:
 
 
 @rule("Tile")
-def tile(node: Node) -> Rule | None:
+def tile(node: Node) -> Rule:
     """Tiling a dimension of size 1 is a broadcast, and each device makes only its own part."""
-    if (times := node.inputs[1].tolist()) is None:
-        return None
     shape, tiled = node.inputs[0].sizes, node.output.sizes
+    times = node.inputs[1].tolist() or node.inputs[1].partial or [None] * len(shape)
     spread = [dim for dim, n in enumerate(times) if n != 1 and shape[dim] == 1]
 
     def lower(site: Site) -> Value:
@@ -231,9 +230,11 @@ def tile(node: Node) -> Rule | None:
         for dim, n in enumerate(times):
             if n != 1 and block.layout.dims[dim]:
                 block = _repeated(site, block, dim, n)
-        local = layout.local_shape(tiled)
-        rest = [1 if axes else n for n, axes in zip(times, block.layout.dims)]
-        return b.Tile(block.value, [local[d] if d in spread else n for d, n in enumerate(rest)])
+        local, given = layout.local_shape(tiled), site.inputs[1]
+        rest = list(b.Unpack(given, num=len(shape)))
+        for dim in (dim for dim, axes in enumerate(layout.dims) if axes):
+            rest[dim] = local[dim] if dim in spread else 1
+        return b.Tile(block.value, b.Pack(rest, T=given.dtype))
 
     return Rule(f"{letters(len(shape), spread, '_')}->{letters(len(shape))}", lower=lower)
 
@@ -262,7 +263,7 @@ def dynamic_slice(node: Node) -> Rule:
 
 @rule("XlaDynamicUpdateSlice")
 def dynamic_update(node: Node) -> Rule:
-    """Along a dimension that the update does not fill, each device keeps the part that is its own."""
+    """Along a dimension that the update does not fill, each device keeps its own part of it."""
     shape, given = node.inputs[0].sizes, node.inputs[1].sizes
     partial = [dim for dim, (size, n) in enumerate(zip(shape, given)) if n != size]
 

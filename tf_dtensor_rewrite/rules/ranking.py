@@ -1,0 +1,92 @@
+"""Ops that find the largest items, or an item's place in an order, along a sharded dimension.
+
+Devices exchange their candidates, never the dimension. Among equals the lowest index wins.
+"""
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.collectives import planner
+from tf_dtensor_rewrite.collectives.abstract import all_gather
+from tf_dtensor_rewrite.collectives.block import identity
+from tf_dtensor_rewrite.graph import Builder, Node, Value
+from tf_dtensor_rewrite.rules.notation import LETTERS, letters
+from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
+from tf_dtensor_rewrite.rules.site import Site
+
+
+@rule("ArgMax ArgMin")
+def arg_extreme(node: Node) -> Rule | None:
+    x, axis = node.inputs
+    if axis.const is None or not x.rank:
+        return None
+    dim = axis.const.item() % x.rank
+    size = x.sizes[dim]
+
+    def decompose(b: Builder, node: Node, x: Value, axis: Value) -> Value:
+        x = b.cast(x, tf.int32) if x.dtype.is_bool else x
+        is_max = node.op == "ArgMax"
+        if x.dtype.is_floating:  # The kernel looks for what beats the worst finite number: no NaN.
+            worst = b.const(x.dtype.min if is_max else x.dtype.max, x.dtype)
+            x = b.SelectV2(b.op("Greater" if is_max else "Less", x, worst), x, worst)
+        best = b.op("Max" if is_max else "Min", x, dim, keep_dims=True)
+        places = b.iota(size, dim, x.rank, tf.int32 if size < 2**30 else tf.int64)
+        return b.cast(b.Min(b.SelectV2(b.Equal(x, best), places, size), dim), node.output.dtype)
+
+    return Rule(
+        f"{letters(x.rank)}->{letters(x.rank, [dim])}",
+        whole="" if size else LETTERS[dim],
+        awkward=LETTERS[dim],
+        decompose=decompose,
+    )
+
+
+@rule("TopKV2")
+def top_k(node: Node) -> Rule:
+    k = node.inputs[1].tolist()
+
+    def lower(site: Site) -> list[Value]:
+        b, block = site.b, site.blocks[0]
+        if "n" not in site.axes:
+            return site.apply()
+        x, last = block.value, block.value.rank - 1
+        if k * (x.dtype.size + node.outputs[1].dtype.size) >= x.sizes[last] * x.dtype.size:
+            # The candidates and their indices would be more than the block.
+            return site.apply({0: planner.reshard(b, block, block.layout.with_dim(last, ())).value})
+        values, indices = site.apply({0: site.masked(0, identity("Max", x.dtype), "n")})
+        indices = b.AddV2(indices, site.offset("n", indices.dtype))
+        values, indices = (all_gather(b, v, site.axes["n"], last) for v in (values, indices))
+        values, winners = site.apply({0: values})
+        return [values, b.GatherV2(indices, b.cast(winners, tf.int32), last, batch_dims=last)]
+
+    # Unsorted results come in the order of the kernel's heap, which only the whole row gives.
+    is_divisible = k and (node.attrs["sorted"] or k == 1)
+    return Rule("...n->..._,..._", whole="" if is_divisible else "n", reduction=None, lower=lower)
+
+
+def _in_top_k(b: Builder, node: Node, scores: Value, targets: Value, *k: Value) -> Value:
+    """False for a target out of range, and in a row with a score that is not finite."""
+    classes = scores.sizes[1]
+    is_target = b.Equal(b.ExpandDims(targets, 1), b.iota(classes, 1, 2, targets.dtype))
+    # Zero times a score that is not finite is NaN, so one sum finds both.
+    own = b.Sum(b.SelectV2(is_target, scores, b.Mul(scores, 0)), 1)
+    better = b.Sum(b.cast(b.Greater(scores, b.ExpandDims(own, 1)), tf.int32), 1)
+    exists = b.LogicalAnd(b.GreaterEqual(targets, 0), b.Less(targets, classes))
+    is_near = b.Less(b.cast(better, targets.dtype), k[0] if k else node.attrs["k"])
+    return b.LogicalAnd(b.LogicalAnd(exists, b.IsFinite(own)), is_near)
+
+
+register_rule("InTopK InTopKV2", Rule("bc,b->b", awkward="c", decompose=_in_top_k))
+register_rule("NthElement", Rule("..._->...", padding={0: 0}))
+
+
+def _count_below(site: Site) -> list[Value] | Value:
+    """An item's place in a sorted row is the sum of its places in the row's blocks."""
+    if "n" not in site.axes:
+        return site.apply()
+    b, dtype = site.b, site.node.output.dtype
+    (places,) = site.apply({0: site.masked(0, identity("Min", site.inputs[0].dtype), "n")})
+    left = b.Sub(site.factors.sizes["n"], site.offset("n", dtype))
+    return b.Minimum(places, b.Maximum(left, 0))
+
+
+register_rule("LowerBound UpperBound", Rule("bn,bm->bm", lower=_count_below))
