@@ -1,3 +1,5 @@
+import pathlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -100,3 +102,8 @@ def test_a_bad_request_is_refused(passes, outputs, cause):
     g.float_op("y", "Neg", g.placeholder("x", [2]))
     with pytest.raises(ValueError, match=cause):
         rewrite(g.graph_def, passes, outputs=outputs)
+
+
+def test_every_pass_is_in_the_manual():
+    manual = (pathlib.Path(__file__).parents[2] / "docs" / "passes.md").read_text()
+    assert [name for name in PASSES if f"`{name}`" not in manual] == []

@@ -124,6 +124,19 @@ def test_a_plain_value_serves_two_meshes(config):
     assert_holds(got, scaled(tf.constant(X.array()), tf.constant(0.5)).numpy())
 
 
+def test_a_plain_variable_gets_its_gradient_from_two_meshes(config):
+    def twice(v):
+        return [tf.sin(dr.copy_to_mesh(v, target)) for target in (ON_A, ON_B)]
+
+    def gradient(v):
+        with tf.GradientTape() as tape:
+            outputs = twice(v)
+        return tape.gradient(outputs, v)
+
+    got = dr.function(gradient, config=config)(tf.Variable(X.array()))
+    assert_holds(got, 2 * np.cos(X.array()))
+
+
 def round_trip(x):
     return dr.copy_to_mesh(tf.tanh(dr.copy_to_mesh(x, layout("-y", C))), ON_A)
 
@@ -167,8 +180,9 @@ def test_an_eager_copy_takes_tensors_and_variables():
 @pytest.mark.parametrize(
     "move", [lambda v: dr.copy_to_mesh(v, ON_B), lambda v: dr.relayout(v, layout("-x", A))]
 )
-def test_an_eager_copy_is_differentiable(move):
-    variable = dr.Variable(X.array(), ON_A)
+@pytest.mark.parametrize("make", [tf.Variable, lambda array: dr.Variable(array, ON_A)])
+def test_an_eager_copy_is_differentiable(move, make):
+    variable = make(X.array())
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum(tf.square(move(variable)))
     np.testing.assert_allclose(tape.gradient(loss, variable).numpy(), 2 * X.array())

@@ -60,8 +60,10 @@ def _bind(graph: Graph, bound: _Meshes) -> None:
             continue
         # A GraphDef may say where an op runs, in its `_mesh` or its `_layout`.
         stated = [node.mesh, *(value.layout.mesh for value in node.outputs if value.layout)]
-        if node.op in LIKES:
-            meshes = [meshes[1] or next(filter(None, stated), meshes[0])]
+        if (
+            node.op in LIKES
+        ):  # What is like a free value is free, as a plain variable's gradient is.
+            meshes = [meshes[1] or next(filter(None, stated), None)]
         elif node.op in ANNOTATIONS and (layout := pinned_layout(node)):
             meshes = [*meshes, layout.mesh] if node.attrs.get("_same_mesh") else [layout.mesh]
         else:

@@ -24,8 +24,6 @@ from tf_dtensor_rewrite.grappler_like.assign_meshes import (
 )
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 
-_CLONE = "_replaces_copy"
-
 
 def handle_cross_cluster_dependencies(
     graph: Graph, default: Mesh | None = None, *, whole_tensors: bool = False
@@ -37,7 +35,7 @@ def handle_cross_cluster_dependencies(
             node.attrs, node.device = {k: v for k, v in node.attrs.items() if k != NATIVE}, ""
     if len(graph.meshes()) == 1:
         return graph
-    graph = _separate(graph)
+    graph = _separate(graph, whole_tensors)
     return _send_whole_tensors(graph) if whole_tensors else graph
 
 
@@ -50,9 +48,6 @@ def _send_whole_tensors(graph: Graph) -> Graph:
         if node.regions and effect(node):
             node.op = node.op.removeprefix("Stateless")
             node.op = "StatefulPartitionedCall" if node.op == "PartitionedCall" else node.op
-        if node.op in ANNOTATIONS and (clone := node.inputs[0].node) and clone.attrs.get(_CLONE):
-            clone.name = node.name
-            return clone.outputs
         if not _is_copy(node) or not (source := _mesh_of(node.inputs[0])) or not node.mesh:
             return None
         source.check_runnable()
@@ -67,7 +62,7 @@ def _send_whole_tensors(graph: Graph) -> Graph:
     return rewrite_nodes(graph, visit)
 
 
-def _separate(graph: Graph) -> Graph:
+def _separate(graph: Graph, whole_tensors: bool) -> Graph:
     brought: dict[tuple[Value, Mesh], Value] = {}
     maybe_unused: set[Node] = set()
 
@@ -82,14 +77,16 @@ def _separate(graph: Graph) -> Graph:
     def visit(b: Builder, node: Node) -> Sequence[Value] | None:
         assert node.mesh is not None
         for region in node.regions:
-            _separate(region)
+            _separate(region, whole_tensors)
         if node.op == "IdentityN" and len(set(map(_mesh_of, node.inputs))) > 1:
             ports = [_port_apart(b, value) for value in node.inputs]  # As tf.custom_gradient makes.
             maybe_unused.update(b.nodes[-len(ports) :])
             return ports
         if _is_copy(node) and _constant_behind(node.inputs[0]):
             node.inputs[0] = bring(b, node.inputs[0], _target_layout(node))
-            b.nodes[-1].attrs = b.nodes[-1].attrs | {_CLONE: True}
+            if whole_tensors:  # Otherwise the annotation stays, to pin the layout.
+                b.nodes[-1].name = node.name
+                return node.inputs[:1]
         elif _is_copy(node):
             _check_shape_is_known(b, node.inputs[0])
         elif node.op not in ANNOTATIONS and not node.regions:

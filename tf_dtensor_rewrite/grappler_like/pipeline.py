@@ -10,6 +10,7 @@ from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.grappler_like import tpu
+from tf_dtensor_rewrite.grappler_like.bucket_reductions import bucket_reductions
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy
 from tf_dtensor_rewrite.grappler_like.compose_exchanges import compose_exchanges
 from tf_dtensor_rewrite.grappler_like.expand import expand
@@ -27,6 +28,7 @@ from tf_dtensor_rewrite.grappler_like.order_effects import order_effects
 from tf_dtensor_rewrite.grappler_like.propagate_layouts import propagate_layouts
 from tf_dtensor_rewrite.grappler_like.prune import prune
 from tf_dtensor_rewrite.grappler_like.regather_weights import regather_weights
+from tf_dtensor_rewrite.grappler_like.simplify_arithmetic import simplify_arithmetic
 from tf_dtensor_rewrite.grappler_like.slices import slices
 from tf_dtensor_rewrite.grappler_like.unflatten_matmuls import unflatten_matmuls
 from tf_dtensor_rewrite.grappler_like.verify_collectives import verify_collectives
@@ -59,6 +61,7 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
     "unflatten_matmuls": lambda graph, job: unflatten_matmuls(graph),
     "slices": lambda graph, job: slices(graph),
     "prune": lambda graph, job: prune(graph),
+    "simplify_arithmetic": lambda graph, job: simplify_arithmetic(graph),
     "hoist_invariants": lambda graph, job: hoist_invariants(graph),
     "forward_variables": lambda graph, job: forward_variables(graph),
     "handle_cross_cluster_dependencies": lambda graph, job: handle_cross_cluster_dependencies(
@@ -68,6 +71,7 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
     "expand": lambda graph, job: expand(graph),
     "compose_exchanges": lambda graph, job: compose_exchanges(graph),
     "regather_weights": lambda graph, job: regather_weights(graph),
+    "bucket_reductions": lambda graph, job: bucket_reductions(graph),
     "mixed_precision_reduce": lambda graph, job: mixed_precision_reduce(
         graph, job.config.bf16_max_group_size
     ),
@@ -86,6 +90,7 @@ VERIFY = ("verify_layouts", "verify_collectives")
 SIMPLIFY = ("inline_calls", "fold_constants", "unflatten_matmuls", "slices", "prune")
 PARTITION = (
     *VERIFY,
+    "simplify_arithmetic",
     "hoist_invariants",
     "forward_variables",
     "prune",
@@ -97,6 +102,7 @@ PARTITION = (
     "prune",
     "regather_weights",
     "prune",
+    "bucket_reductions",
     "mixed_precision_reduce",
     "check_tpu_kernels",
 )

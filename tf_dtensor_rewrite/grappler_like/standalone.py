@@ -107,6 +107,13 @@ def _without_edges(graph: Graph) -> Graph:
 
 def _check_is_assigned(graph: Graph, name: str) -> None:
     for node in graph.walk():
+        if node.op.startswith("DTensor") and (
+            name != "lower_collectives" or "_axes" not in node.attrs
+        ):
+            raise UnsupportedError(
+                f"{name} cannot take {node.origin}: collectives are made by expand, and only "
+                "those are lowered. Start from the graph on whole tensors, with relayouts."
+            )
         if node.op in CALLS or not node.mesh:
             raise UnsupportedError(
                 f"{name} needs a flat graph in which every op has a mesh, which {node.origin} "

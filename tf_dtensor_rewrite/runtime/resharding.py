@@ -35,6 +35,8 @@ def shard(value: Any, layout: Layout) -> ShardedTensor:
         )
     whole = tf.convert_to_tensor(value)
     spec = TensorSpec(whole.shape, whole.dtype, layout)
+    if tf_private.record.should_record_backprop([whole]):
+        return _mover(layout)(whole)
     return ShardedTensor(spec, blocks.split(whole, layout, tuple(whole.shape)))
 
 
