@@ -142,6 +142,19 @@ def test_can_be_made_in_a_first_call(mesh, wrap):
     assert_holds(made[0], START * 4, 0)
 
 
+def test_the_branch_that_makes_it_is_not_part_of_later_calls(mesh):
+    made = []
+
+    @dr.function(mesh=mesh)
+    def count():
+        if not made:
+            made.append(dr.Variable(0, layout("", mesh)))
+            made[0].assign(0)
+        return made[0].assign_add(1)
+
+    assert [int(count()) for _ in range(3)] == [1, 2, 3]
+
+
 def test_cannot_start_from_an_argument_of_the_trace(mesh):
     with pytest.raises(dr.UnsupportedError, match="depends on an argument"):
         make = tf.function(lambda x: dr.Variable(x, layout("x-", mesh)), autograph=False)

@@ -1,13 +1,56 @@
 """Names the devices that a mesh is made of, and finds those of this process."""
 
-from collections.abc import Iterable
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import MeshError
 
-_SINGLE_PROCESS = tf.DeviceSpec(job="localhost", replica=0, task=0, device_index=0)
+
+@dataclasses.dataclass
+class _Identity:
+    """Which process this is. Like TensorFlow's own devices, it is settled once, at the start."""
+
+    host: str = "/job:localhost/replica:0/task:0/device:CPU:0"
+    hosts: tuple[str, ...] = ()
+
+
+_IDENTITY = _Identity()
+
+
+def join_cluster(host: str, hosts: Sequence[str]) -> None:
+    """Records which of a cluster's hosts this process is."""
+    _IDENTITY.host, _IDENTITY.hosts = host, tuple(hosts)
+
+
+def own_host() -> str:
+    """This process's host: its first CPU device, which stands for the process."""
+    return _IDENTITY.host
+
+
+def cluster_hosts() -> tuple[str, ...]:
+    """The host of every process, the leader's first. Empty outside a cluster."""
+    return _IDENTITY.hosts
+
+
+def host_of(device: str) -> str:
+    return device.rpartition("device:")[0] + "device:CPU:0"
+
+
+def spans_processes(devices: Iterable[str]) -> bool:
+    """Whether work on these devices takes several processes of this cluster."""
+    return bool(cluster_hosts()) and len(set(map(host_of, devices))) > 1
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def rank_key(device: str) -> tuple[Any, ...]:
+    """Sorts devices as TensorFlow's collectives number them."""
+    spec = tf.DeviceSpec.from_string(device)
+    return spec.job, spec.replica, spec.task, spec.device_index
 
 
 def configure_cpu_devices(count: int) -> None:
@@ -38,16 +81,22 @@ def full_name(device: Any) -> str:
         spec = tf.DeviceSpec()
     if spec.device_type is None:
         raise MeshError(f"{device!r} is not a device. Name one like 'CPU:0' or 'GPU:1'.")
-    return str(_SINGLE_PROCESS.make_merged_spec(spec).to_string())
+    return str(tf.DeviceSpec.from_string(own_host()).make_merged_spec(spec).to_string())
+
+
+def short_name(device: str) -> str:
+    """For people: "CPU:3", or in a cluster "worker:1/CPU:3"."""
+    job, _, task, _ = rank_key(device)
+    return ("" if job == "localhost" else f"{job}:{task}/") + device.rpartition("device:")[2]
 
 
 def is_local(device: str) -> bool:
     """Whether this process drives the device. It drives all TPU cores, also remote ones."""
-    return ":TPU:" in device or device.startswith("/job:localhost/")
+    return ":TPU:" in device or host_of(device) == own_host()
 
 
 def default_devices(count: int) -> list[str]:
-    """The first `count` devices of the best kind present."""
+    """The first `count` devices of the best kind present, spread evenly over the processes."""
     present = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
     if len(present) < count:
         kind = present[0].device_type
@@ -55,17 +104,21 @@ def default_devices(count: int) -> list[str]:
             f"The mesh needs {count} devices, but there are only {len(present)} of type {kind}. "
             f"Use a smaller mesh, or {_more_cpus(count)}."
         )
-    return [device.name for device in present[:count]]
+    names = sorted(map(full_name, present), key=rank_key)
+    turns = {d: turn for _, own in itertools.groupby(names, host_of) for turn, d in enumerate(own)}
+    return sorted(sorted(names, key=turns.__getitem__)[:count], key=rank_key)
 
 
 def check_present(devices: Iterable[str]) -> None:
-    """Refuses devices that this process should drive but does not have."""
-    wanted = [device for device in devices if is_local(device) and ":TPU:" not in device]
+    """Refuses devices that neither this process nor its cluster has."""
+    wanted = [device for device in devices if ":TPU:" not in device]
     present = {full_name(device) for device in tf.config.list_logical_devices()}
     if missing := [device for device in wanted if device not in present]:
+        is_known = is_local(missing[0]) or cluster_hosts()
+        remedy = _more_cpus(len(wanted)) if is_known else "join their cluster with dr.initialize()"
         raise MeshError(
             f"The mesh names {missing[0]}, which is not among the {len(present)} device(s) "
-            f"present. Name devices that exist, or {_more_cpus(len(wanted))}."
+            f"present. Name devices that exist, or {remedy}."
         )
 
 

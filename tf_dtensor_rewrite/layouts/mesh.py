@@ -156,7 +156,7 @@ class Mesh:
         return self
 
     def __repr__(self) -> str:
-        short = [device.rpartition("device:")[2] for device in self.devices]
+        short = list(map(device_names.short_name, self.devices))
         shown = ",".join(short if len(short) <= 4 else [short[0], "...", short[-1]])
         axes = ", ".join(f"{axis}={size}" for axis, size in self.axes.items())
         return f"Mesh({f'{self.name!r}: ' if self.name else ''}{axes} on {shown or 'no devices'})"

@@ -7,12 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph.tf_private import SaveableObject, SaveSpec
+from tf_dtensor_rewrite.layouts.devices import own_host
 from tf_dtensor_rewrite.runtime import blocks
 from tf_dtensor_rewrite.runtime.blocks import Extent
 from tf_dtensor_rewrite.runtime.resharding import shard
-from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
-
-_HOST = "/device:CPU:0"
 
 # TensorFlow writes slices of these without complaint, and then cannot read them.
 _UNSLICEABLE = (tf.float16, tf.uint16, tf.uint32, tf.uint64, tf.string)
@@ -41,7 +39,7 @@ class _Slices(SaveableObject):
             if writers[extent] in local:
                 read = functools.partial(self._read, local.index(writers[extent]), extent)
             info = tf.Variable.SaveSliceInfo(name, self.shape, extent.begin, extent.sizes)
-            specs.append(SaveSpec(read, info.spec, name, variable.dtype, _HOST))
+            specs.append(SaveSpec(read, info.spec, name, variable.dtype, own_host()))
         super().__init__(variable, specs, name)
 
     def _read(self, place: int, extent: Extent) -> tf.Tensor:
@@ -61,11 +59,12 @@ class _Whole(SaveableObject):
 
     def __init__(self, variable: Any, name: str) -> None:
         self.variable = variable
-        super().__init__(variable, [SaveSpec(self._read, "", name, variable.dtype, _HOST)], name)
+        super().__init__(
+            variable, [SaveSpec(self._read, "", name, variable.dtype, own_host())], name
+        )
 
     def _read(self) -> tf.Tensor | None:
-        value: ShardedTensor = self.variable.read_sharded()
-        mesh = value.layout.mesh
+        value, mesh = self.variable.read_sharded(), self.variable.layout.mesh
         if len(mesh.local) < mesh.size:
             value = shard(value, value.layout.whole())
         return value.whole() if 0 in mesh.local else None

@@ -9,6 +9,7 @@ from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts import Layout
+from tf_dtensor_rewrite.runtime.cluster_executable import shard_agreed
 from tf_dtensor_rewrite.runtime.function import function
 from tf_dtensor_rewrite.runtime.resharding import copy_to_mesh, shard
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
@@ -24,7 +25,9 @@ def initial_blocks(value: Any, layout: Layout, dtype: Any) -> ShardedTensor:
         value = tf.convert_to_tensor(value, dtype)
     if not layout.mesh.devices:
         return ShardedTensor(TensorSpec(value.shape, value.dtype, layout), [])
-    return shard(value, layout)
+    if isinstance(getattr(value, "layout", None), Layout):
+        return shard(value, layout)
+    return shard_agreed([tf.convert_to_tensor(value)], [layout], "making a variable")[0]
 
 
 def _computed(make: Callable[[], Any], layout: Layout, dtype: Any) -> ShardedTensor:

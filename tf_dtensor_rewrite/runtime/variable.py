@@ -50,6 +50,8 @@ class Variable(BaseResourceVariable):
         **options: Any,
     ) -> None:
         name = "/".join(filter(None, [tf.get_current_name_scope(), name or "Variable"]))
+        if tf.inside_function():
+            tf.Variable(0.0)  # Tells tf.function that this trace makes state, so it traces again.
         with tf.init_scope(), tf_private.record.stop_recording():
             initial = initial_blocks(initial_value, Layout.convert(layout), dtype)
             pieces = []
@@ -85,6 +87,10 @@ class Variable(BaseResourceVariable):
         places = range(len(self._held.handles))
         return ShardedTensor(self._held.spec, list(map(self.read_block, places)))
 
+    def read_whole(self) -> tf.Tensor:
+        """The present value, as an ordinary tensor."""
+        return self.read_sharded().whole()
+
     def read_block(self, place: int) -> tf.Tensor:
         """The padded block of one of this process's devices."""
         return tf.raw_ops.ReadVariableOp(resource=self._held.handles[place], dtype=self.dtype)
@@ -103,7 +109,7 @@ class Variable(BaseResourceVariable):
 
         @tf.custom_gradient  # Tapes watch the handle, so the gradient goes there.
         def read(handle: tf.Tensor) -> Any:
-            return self.read_sharded().whole(), lambda upstream: upstream
+            return self.read_whole(), lambda upstream: upstream
 
         tf_private.variable_accessed(self)
         return read(self.handle)
@@ -163,6 +169,10 @@ class Variable(BaseResourceVariable):
 
     def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:
         return {"VARIABLE_VALUE": functools.partial(checkpoint.saveable, self)}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
+        """For wrappers that delegate to this, such as a keras.Variable."""
+        return self.assign(restored_tensors["VARIABLE_VALUE"], read_value=False)
 
     def _copy_trackable_to_cpu(self, object_map: Any) -> None:
         """The snapshot that an asynchronous checkpoint writes. It stays sharded."""

@@ -1,0 +1,72 @@
+"""Moves each op that has no GPU kernel for its dtypes to that GPU's host.
+
+    y = AsString(x) on GPU:1      ->      y = AsString(x) on CPU:0
+
+A host cannot reach into a GPU's variable, so such an op works on a copy, which is written back.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, tf_private
+from tf_dtensor_rewrite.graph import attrs as attr_values
+from tf_dtensor_rewrite.graph.builder import rewrite_nodes
+from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.layouts.devices import host_of
+
+
+def place_on_host(graph: Graph) -> Graph:
+    has_gpus = any(":GPU:" in node.device for node in graph.walk())
+    return rewrite_nodes(graph, _place) if has_gpus else graph
+
+
+def has_gpu_kernel(op: str, attrs: Mapping[str, Any]) -> bool:
+    """Whether the installed TensorFlow can run the op with these attributes on a GPU."""
+    attrs = attr_values.defaults(op) | dict(attrs)
+    return any(
+        all(_as_set(attrs.get(name)) <= allowed for name, allowed in constraints.items())
+        for constraints in _gpu_kernels(op)
+    )
+
+
+@functools.cache
+def _gpu_kernels(op: str) -> list[dict[str, set[Any]]]:
+    return [
+        {c.name: _as_set(attr_values.decode(c.allowed_values)) for c in kernel.constraint}
+        for kernel in tf_private.kernels_of(op)
+        if kernel.device_type in ("GPU", "DEFAULT") and not kernel.label
+    ]
+
+
+def _as_set(attr: Any) -> set[Any]:
+    return set(attr) if isinstance(attr, tuple) else {attr}
+
+
+def _place(b: Builder, node: Node) -> Sequence[Value] | None:
+    if ":GPU:" not in node.device or node.regions or has_gpu_kernel(node.op, node.attrs):
+        return None
+    gpu, node.device = node.device, host_of(node.device)
+    handles = [v for v in dict.fromkeys(node.inputs) if v.is_resource and _fits_gpu(v)]
+    if not handles:
+        return None
+    copies = {}
+    for handle in handles:
+        value = b.on(gpu).ReadVariableOp(handle, dtype=handle.content)
+        copies[handle] = b.on(node.device).VarHandleOp(
+            dtype=value.dtype, shape=tf.TensorShape(handle.shape), shared_name=tf_private.ANONYMOUS
+        )
+        b.AssignVariableOp(copies[handle], value)
+    inputs = [copies.get(value, value) for value in node.inputs]
+    outputs = b.add(node.op, inputs, node.attrs, [value.like() for value in node.outputs]).outputs
+    for handle in handles if effect(node) > Effect.READ else ():
+        value = b.on(node.device).ReadVariableOp(copies[handle], dtype=handle.content)
+        b.on(gpu).AssignVariableOp(handle, value)
+    return outputs
+
+
+def _fits_gpu(handle: Value) -> bool:
+    """Whether a GPU can hold the variable. If not, TensorFlow has made it on the host."""
+    return has_gpu_kernel("VarHandleOp", {"dtype": handle.content})

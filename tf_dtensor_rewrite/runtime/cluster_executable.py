@@ -1,0 +1,215 @@
+"""Runs a per-device program in all the processes of a cluster at once."""
+
+import functools
+import hashlib
+import random
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.collectives.block import Block
+from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
+from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.graph import Builder, Graph, Value, tf_private
+from tf_dtensor_rewrite.graph.attrs import Opaque
+from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.grappler_like import pipeline
+from tf_dtensor_rewrite.grappler_like.span_processes import all_hosts, copy_block, is_shared
+from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
+from tf_dtensor_rewrite.layouts.devices import spans_processes
+from tf_dtensor_rewrite.runtime import blocks
+from tf_dtensor_rewrite.runtime.executable import Executable
+from tf_dtensor_rewrite.runtime.roll_call import cluster
+from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
+from tf_dtensor_rewrite.runtime.tracing import VariablePieces
+
+_PROCESS_OWN_ATTRS = frozenset({"token", "shared_name"})
+_TELLING_PRIVATE_ATTRS = frozenset({"_axes", "_join", "_split", "_routing"})
+
+
+class ClusterExecutable:
+    """Takes the arguments of an Executable, and is called like one, by every process."""
+
+    def __init__(
+        self,
+        program: Graph,
+        captures: Sequence[Any],
+        shapes: Sequence[Shape | None],
+        config: Config,
+    ) -> None:
+        pipeline.backend_for(program, config)  # Refuses one that cannot reach other processes.
+        self._program, self._captures, self._shapes = program, captures, shapes
+        self._config = config
+        self._doing = f"calling program {_fingerprint(program)}{_signature(program)}"
+        self._own: _OwnPart | None = None
+
+    def __call__(self, tensors: Sequence[Any]) -> list[Any]:
+        with cluster().lock:
+            self._own = self._own or self._build()
+            try:
+                return self._own(tensors)
+            except tf.errors.OpError:
+                self._own = None  # Messages that were on their way would reach the next call.
+                self._reconcile_sharded_variables()
+                self._reconcile_plain_variables()
+                raise
+
+    def _build(self) -> "_OwnPart":
+        notes = cluster().meet(self._doing + " anew", [cluster().next_key, secrets.randbits(63)])
+        backend = _WaryBackend(max(key for key, _ in notes))
+        program = _seeded(self._program, random.Random(notes[0][1]))
+        with cluster().together("lowering"):
+            own = _OwnPart(program, self._captures, self._shapes, self._config, backend)
+        backend.greet()
+        own.doing, cluster().next_key = self._doing, backend.instances.next_shared_key
+        self._reconcile_plain_variables()
+        return own
+
+    def _reconcile_plain_variables(self) -> None:
+        """Each process has its own. Once they are equal, the same updates keep them so."""
+        params = self._program.params[len(self._program.params) - len(self._captures) :]
+        plain = [
+            (handle, param.content)
+            for param, handle in zip(params, self._captures)
+            if isinstance(handle, tf.Tensor) and param.is_resource and param.content is not None
+        ]
+        plain = [(h, dtype) for h, dtype in plain if dtype not in (tf.variant, tf.resource)]
+        values = [tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h, dtype in plain]
+        if not _is_alike(values, "comparing plain variables"):
+            for (handle, _), value in zip(plain, values):
+                leaders = _leaders(value, Layout.replicated(all_hosts(), value.shape.rank))
+                tf.raw_ops.AssignVariableOp(resource=handle, value=leaders.blocks[0])
+
+    def _reconcile_sharded_variables(self) -> None:
+        """After a failed call, some replicas of a variable may have been updated and others not."""
+        for held in self._captures:
+            if isinstance(held, VariablePieces):
+                layout, mesh = held.spec.layout, held.spec.layout.mesh
+                firsts = mesh.groups(layout.axes)[0].tolist()
+                axes = {axis: mesh.axes[axis] for axis in layout.axes}
+                holders = Layout(layout.specs, Mesh(axes, [mesh.devices[i] for i in firsts]))
+                own = [
+                    tf.raw_ops.ReadVariableOp(
+                        resource=held.handles[mesh.local.index(i)], dtype=held.spec.dtype
+                    )
+                    for i in firsts
+                    if i in mesh.local
+                ]
+                value = ShardedTensor(TensorSpec(held.spec.shape, held.spec.dtype, holders), own)
+                for handle, block in zip(held.handles, _copy(value, layout).blocks):
+                    tf.raw_ops.AssignVariableOp(resource=handle, value=block)
+
+
+class _WaryBackend(RawOpsBackend):
+    """Greets the others only when told to, once it is sure that all have built their parts."""
+
+    greet = RawOpsBackend.prepare
+
+    def prepare(self) -> None:
+        pass
+
+
+class _OwnPart(Executable):
+    doing: str
+
+    def _launch(self, name: str, inputs: Sequence[Any], outputs: int) -> list[tf.Tensor]:
+        with cluster().together(self.doing) as manager:
+            return tf_private.run_cancellable(name, inputs, outputs, manager)
+
+
+def shard_agreed(
+    wholes: Sequence[tf.Tensor], layouts: Sequence[Layout], doing: str
+) -> list[ShardedTensor]:
+    """Shards values that every process has made. If they came out differently, the leader's."""
+    specs = [TensorSpec(w.shape, w.dtype, layout) for w, layout in zip(wholes, layouts)]
+    for layout in layouts:
+        layout.mesh.check_runnable()
+    is_joint = spans_processes(device for layout in layouts for device in layout.mesh.devices)
+    if is_joint and not _is_alike(wholes, f"{doing} in {layouts}"):
+        return list(map(_leaders, wholes, layouts))
+    return [
+        ShardedTensor(spec, blocks.split(whole, spec.layout, tuple(whole.shape)))
+        for whole, spec in zip(wholes, specs)
+    ]
+
+
+def _is_alike(tensors: Sequence[tf.Tensor], doing: str) -> bool:
+    """Whether the tensors are the same in every process."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(str(tensor.shape).encode())
+        if tensor.shape.num_elements():
+            digest.update(tf.fingerprint(tf.reshape(tensor, [1, -1])).numpy().tobytes())
+    dtypes = [tensor.dtype.name for tensor in tensors]
+    return len(set(cluster().meet(f"{doing} of {dtypes}", digest.hexdigest()))) == 1
+
+
+def _leaders(whole: tf.Tensor, layout: Layout) -> ShardedTensor:
+    """The leader's tensor, of which each process is sent its own blocks."""
+    shape = cluster().meet("taking the leader's value", whole.shape.as_list())[0]
+    leader = Mesh({"process": 1}, cluster().hosts[:1])
+    spec = TensorSpec(shape, whole.dtype, Layout.replicated(leader, len(shape)))
+    return _copy(ShardedTensor(spec, [whole] if leader.local else []), layout)
+
+
+def _copy(value: ShardedTensor, layout: Layout) -> ShardedTensor:
+    return value if value.layout == layout else _copier(value.spec, layout)([value])[0]
+
+
+@functools.lru_cache(maxsize=256)
+def _copier(spec: TensorSpec, layout: Layout) -> Executable | ClusterExecutable:
+    shape = tuple(spec.shape)
+    program = Graph([Value(spec.dtype, spec.layout.local_shape(shape), layout=spec.layout)])
+    block = Block(program.params[0], spec.layout, shape)
+    program.results = [copy_block(Builder(program.nodes, layout.mesh), block, layout)]
+    kind = ClusterExecutable if is_shared(program) else Executable
+    return kind(program, [], [shape], Config())
+
+
+def _seeded(program: Graph, rng: random.Random) -> Graph:
+    """The program with seeds for the random ops that have none, so that all draw the same."""
+    program = program.copy()
+    for node in program.walk():
+        is_unseeded = node.attrs.get("seed") == node.attrs.get("seed2") == 0
+        if is_unseeded and effect(node) == Effect.DRAW:
+            node.attrs = node.attrs | {name: rng.randrange(1, 2**62) for name in ("seed", "seed2")}
+    return program
+
+
+def _signature(program: Graph) -> str:
+    """Tells people which program it is."""
+    blocks = [f"{v.name}: {v.dtype.name}{list(v.sizes)}" for v in program.params if v.name]
+    return f"({', '.join(blocks)})"
+
+
+def _fingerprint(program: Graph) -> str:
+    """Equal for processes that have lowered the same program."""
+    digest = hashlib.sha256(repr([mesh.devices for mesh in program.meshes()]).encode())
+    for fact in _facts(program):
+        digest.update(fact if isinstance(fact, bytes) else repr(fact).encode())
+    return digest.hexdigest()[:12]
+
+
+def _facts(graph: Graph) -> Iterator[Any]:
+    number = {value: index for index, value in enumerate(graph.params)}
+    yield [(value.dtype, value.shape, value.layout) for value in graph.params]
+    for node in graph.nodes:
+        attrs = [item for item in sorted(node.attrs.items()) if _is_telling(*item)]
+        yield node.op, node.mesh, attrs, [number[value] for value in node.inputs]
+        for value in node.outputs:
+            number[value] = len(number)
+            yield value.dtype, value.shape
+            if value.const is not None:
+                yield value.tolist() if value.dtype == tf.string else value.const.tobytes()
+        for region in node.regions:
+            yield from _facts(region)
+    yield [(number[value], value.layout) for value in graph.results]
+
+
+def _is_telling(name: str, attr: Any) -> bool:
+    """Whether an attribute is free of the serial numbers that each process counts for itself."""
+    if name.startswith("_"):
+        return name in _TELLING_PRIVATE_ATTRS
+    return name not in _PROCESS_OWN_ATTRS and not isinstance(attr, Opaque)
