@@ -13,7 +13,11 @@ from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.grappler_like.assign_meshes import ANNOTATIONS, LIKES
 from tf_dtensor_rewrite.grappler_like.expand.by_rule import expand_by_rule
 from tf_dtensor_rewrite.grappler_like.expand.containers import expand_container_op, is_per_block
-from tf_dtensor_rewrite.grappler_like.expand.control_flow import expand_branch, expand_loop
+from tf_dtensor_rewrite.grappler_like.expand.control_flow import (
+    expand_branch,
+    expand_loop,
+    guarded_assert,
+)
 from tf_dtensor_rewrite.grappler_like.expand.scope import Placed, Scope
 from tf_dtensor_rewrite.grappler_like.expand.whole import FALLBACK, expand_on_whole_tensors
 
@@ -31,6 +35,8 @@ def _visit(scope: Scope, node: Node) -> Sequence[Placed]:
         return expand_loop(scope, node) if node.op in LOOPS else expand_branch(scope, node)
     if node.op in ANNOTATIONS:
         return [_expand_annotation(scope, node)]
+    if node.op == "Assert" and (guard := guarded_assert(scope, node)):
+        return expand_branch(scope, guard)
     if is_per_block(node):
         return expand_container_op(scope, node)
     by_rule = expand_by_rule(scope, node)

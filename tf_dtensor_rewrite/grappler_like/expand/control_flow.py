@@ -32,6 +32,17 @@ def expand_branch(scope: Scope, node: Node) -> list[Placed]:
     return list(map(Placed, outputs, wanted))
 
 
+def guarded_assert(scope: Scope, node: Node) -> Node | None:
+    """A branch around an Assert that shows sharded data, so that only a failure gathers it."""
+    condition, layouts = node.inputs[0], map(scope.layout, node.inputs)
+    if condition.node is None or not any(layout and layout.axes for layout in layouts):
+        return None  # If the condition is a parameter, this is the branch already.
+    passes, fails = (Graph([value.like() for value in node.inputs]) for _ in range(2))
+    fails.nodes.append(dataclasses.replace(node, inputs=fails.params))
+    inputs = [condition, *node.inputs]
+    return dataclasses.replace(node, op="If", inputs=inputs, attrs={}, regions=(passes, fails))
+
+
 def expand_loop(scope: Scope, node: Node) -> list[Placed]:
     cond, body = node.regions
     fixed = [param is result for param, result in zip(body.params, body.results)]
