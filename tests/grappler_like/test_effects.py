@@ -26,6 +26,29 @@ def test_reads_and_writes_of_a_variable_passed_twice_keep_their_order(config):
     compare(lambda v, a: tf.function(inner)(v, v, a), VARIABLE, ROWS, config=config)
 
 
+def test_a_loop_waits_for_its_conditions_effects_and_for_its_last_reads():
+    mesh, v = dr.Mesh(X4), tf.Variable(0.0)
+
+    def cond(i, _):
+        v.assign_add(1.0)
+        return i < 200
+
+    def body(i, total):
+        v.assign(v * 0.5)
+        return i + 1, total + v
+
+    def fn():
+        v.assign(0.0)
+        return tf.while_loop(cond, body, (0, 0.0))[1]
+
+    function = dr.function(fn, mesh=mesh)
+    assert_holds(function(), fn())
+    for region in function.lower().graph_def.library.function:
+        awaited = {name for node in region.node_def for name in node.input if name[0] == "^"}
+        awaited |= {f"^{name}" for name in region.control_ret.values()}
+        assert {f"^{n.name}" for n in region.node_def if "Variable" in n.op} <= awaited
+
+
 def test_an_op_without_a_rule_updates_a_sharded_variable(config):
     def fn(counter, a):
         first = tf.raw_ops.ResourceCountUpTo(resource=counter.handle, limit=99, T=tf.int32)

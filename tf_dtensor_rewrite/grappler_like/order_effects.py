@@ -6,7 +6,8 @@ Ops on one resource keep their order. An op that reaches outside the graph, such
 check or a py_function, comes after every effect before it and before every effect after it.
 """
 
-from tf_dtensor_rewrite.graph import Graph, Node, Value
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
+from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 
 
@@ -22,6 +23,8 @@ def order_effects(graph: Graph) -> Graph:
     for node in graph.nodes:
         for region in node.regions:
             order_effects(region)
+        if node.op in LOOPS:
+            _decide_last(node.regions[0])
         strength = effect(node)
         waits = []
         if strength == Effect.WORLD:
@@ -38,5 +41,14 @@ def order_effects(graph: Graph) -> Graph:
                 meetings.append(node)
         if waits:
             node.controls = tuple(dict.fromkeys([*node.controls, *waits]))
-    graph.targets = list(dict.fromkeys([*barrier, *meetings]))
+    # Reads too: what follows a region, or its next iteration, waits only for its targets.
+    graph.targets = list(dict.fromkeys([*barrier, *meetings, *outstanding()]))
     return graph
+
+
+def _decide_last(cond: Graph) -> None:
+    """A loop's body starts as soon as the verdict is in, so that must wait for any effects."""
+    if cond.targets:
+        b, verdict = Builder(cond.nodes).at(cond.targets[-1]), cond.results[0]
+        last = b.add("Identity", [verdict], {"T": verdict.dtype}, [verdict.like()])
+        last.controls, cond.results = tuple(cond.targets), [last.output]

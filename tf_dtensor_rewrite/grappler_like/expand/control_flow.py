@@ -7,6 +7,8 @@ before it starts, and a sum that it accumulates stays pending until it ends.
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
+import tensorflow as tf
+
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, Node, Origin, Value
 from tf_dtensor_rewrite.grappler_like.expand.scope import Placed, Scope, local_value
@@ -40,7 +42,8 @@ def guarded_assert(scope: Scope, node: Node) -> Node | None:
     passes, fails = (Graph([value.like() for value in node.inputs]) for _ in range(2))
     fails.nodes.append(dataclasses.replace(node, inputs=fails.params))
     inputs = [condition, *node.inputs]
-    return dataclasses.replace(node, op="If", inputs=inputs, attrs={}, regions=(passes, fails))
+    attrs = {"Tcond": tf.bool}
+    return dataclasses.replace(node, op="If", inputs=inputs, attrs=attrs, regions=(passes, fails))
 
 
 def expand_loop(scope: Scope, node: Node) -> list[Placed]:

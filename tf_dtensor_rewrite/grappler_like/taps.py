@@ -1,0 +1,67 @@
+"""Shows Python what every op gives, inside loops and branches too. `dr.check` compares such logs.
+
+y = Tanh(x)      ->      y = Tanh(x); PyFunc[record](7, y)
+"""
+
+import numpy as np
+import tensorflow as tf
+
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, attrs, rewrite_nodes
+from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.grappler_like.assign_meshes import ANNOTATIONS
+from tf_dtensor_rewrite.layouts import Layout
+
+
+class Taps:
+    """A log of values. Calls to Python keep their order, so it is in program order."""
+
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._log: list[tuple[Node, np.ndarray]] = []
+        self._owner = tf.Graph()  # A Python function stays registered while its graph lives.
+        with self._owner.as_default():
+            call = tf.numpy_function(self._record, [], [])
+        self._token = attrs.decode(call.node_def.attr["token"])
+
+    def _record(self, index: np.ndarray, value: np.ndarray) -> None:
+        self._log.append((self._nodes[index], np.array(value)))
+
+    def drain(self) -> list[tuple[Node, np.ndarray]]:
+        """Each value since the last call, with the op that made it."""
+        log, self._log = self._log, []
+        return log
+
+    def insert(self, graph: Graph) -> Graph:
+        """Taps a graph whose layouts have been propagated."""
+        return rewrite_nodes(graph, self._tap)
+
+    def _tap(self, b: Builder, node: Node) -> list[Value] | None:
+        if node.op == "Const" or node.mesh is None:
+            return None
+        b.nodes.append(node)
+        start = len(b.nodes)
+        values = [value for value in node.outputs if not value.is_handle]
+        if effect(node) == Effect.WRITE and not node.regions:
+            variables = [value for value in node.inputs if value.is_resource and value.content]
+            values += [b.ReadVariableOp(value, dtype=value.content) for value in variables]
+        for value in values:
+            b.PyFunc([len(self._nodes), value], token=self._token, Tout=())
+        for added in b.nodes[start:]:
+            for value in added.outputs:
+                value.layout = Layout.replicated(node.mesh, value.rank)
+        self._nodes.append(node)
+        return node.outputs
+
+
+def without_layouts(graph: Graph) -> Graph:
+    """The graph with no mesh, layout or annotation left in it."""
+
+    def visit(b: Builder, node: Node) -> list[Value] | None:
+        node.mesh = None
+        for value in (*node.outputs, *(p for region in node.regions for p in region.params)):
+            value.layout = None
+        return node.inputs[:1] if node.op in ANNOTATIONS else None
+
+    for value in graph.params:
+        value.layout = None
+    return rewrite_nodes(graph, visit)

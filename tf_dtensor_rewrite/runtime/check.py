@@ -1,0 +1,193 @@
+"""Runs a function sharded and unsharded, and on a difference finds the op at which it begins."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.graph import Graph, tf_private
+from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.grappler_like.assign_meshes import ANNOTATIONS
+from tf_dtensor_rewrite.grappler_like.taps import Taps, without_layouts
+from tf_dtensor_rewrite.layouts import Mesh
+from tf_dtensor_rewrite.runtime.function import Function, Specialisation
+from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
+from tf_dtensor_rewrite.runtime.tracing import Trace, VariablePieces, trace
+
+
+class Mismatch(AssertionError, ValueError):
+    """A function gives one thing sharded and another unsharded."""
+
+
+def check(
+    fn: Callable[..., Any],
+    *args: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **kwargs: Any,
+) -> None:
+    """Calls a function both sharded and unsharded, and compares its results and its variables.
+
+    Variables are left as they were. Other effects, such as prints, happen in every run.
+
+    Args:
+        rtol: The error allowed, as a share of a tensor's largest magnitude.
+        atol: An error allowed besides. Both default to what rounding explains in each dtype.
+
+    Raises:
+        Mismatch: On a difference. It names the first op that diverges, and its source line.
+    """
+    function = fn if isinstance(fn, Function) else Function(fn)
+    arguments, tolerance = function.arguments(args, kwargs), _Tolerance(rtol, atol)
+    call = _Call(trace(function.plain, arguments), arguments.tensors, function.mesh)
+    got, wanted = call.sharded(function.config), call.unsharded()
+    if isinstance(got, Exception) and type(got) is type(wanted):
+        raise got
+    if isinstance(got, Exception) or isinstance(wanted, Exception):
+        which, error = ("sharded", got) if isinstance(got, Exception) else ("unsharded", wanted)
+        finding = f"The {which} call alone raises {type(error).__name__}: {error}"
+    else:
+        found = ((name, tolerance.difference(got[name], wanted[name])) for name in wanted)
+        finding = next((f"The {name} differs: {how}." for name, how in found if how), "")
+    if finding:
+        raise Mismatch(f"{_first_divergence(call, function.config, tolerance)}\n{finding}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tolerance:
+    rtol: float | None
+    atol: float | None
+
+    def difference(self, got: Any, wanted: Any) -> str:
+        """How a value differs from the unsharded one, on any device. Empty if it does not."""
+        wanted = np.asarray(wanted)
+        if tuple(got.shape) != wanted.shape:
+            return f"its shape is {list(got.shape)} sharded and {list(wanted.shape)} unsharded"
+        blocks = [(got, (slice(0, None),) * wanted.ndim)]
+        if isinstance(got, ShardedTensor):
+            boxes = got.layout.blocks(wanted.shape)
+            blocks = list(zip(got.shards, (boxes[index] for index in got.layout.mesh.local)))
+        limit = self._limit(wanted)
+        for block, box in blocks:
+            ours, theirs = np.asarray(block), np.asarray(wanted[box])
+            if limit is None:
+                same = ours == theirs
+            else:
+                same = np.isclose(ours.astype(complex), theirs.astype(complex), 0, limit, True)
+            if not np.all(same):
+                at = tuple(np.argwhere(~np.asarray(same))[0])
+                index = [int(part.start + i) for part, i in zip(box, at)]
+                return f"at {index} it is {ours[at]} sharded and {theirs[at]} unsharded"
+        return ""
+
+    def _limit(self, wanted: np.ndarray) -> float | None:
+        """The largest error allowed, or None for a dtype that does not round."""
+        dtype = tf.as_dtype(wanted.dtype).real_dtype
+        if not dtype.is_floating:
+            return None
+        epsilon = float(np.spacing(dtype.as_numpy_dtype(1)))
+        sizes = np.abs(wanted.astype(complex))
+        scale = float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
+        rtol = epsilon**0.5 if self.rtol is None else self.rtol
+        return rtol * scale + (epsilon**0.75 if self.atol is None else self.atol)
+
+
+_Outcome = dict[str, Any] | tf.errors.OpError
+"""The results and the variables after a call, by name, or what it raised."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """One call of a function, which can be made again and again from the same state."""
+
+    traced: Trace
+    tensors: Sequence[Any]
+    mesh: Mesh | None
+
+    def sharded(self, config: Config) -> _Outcome:
+        traced = dataclasses.replace(self.traced, graph=self.traced.graph.copy())
+        run = Specialisation(traced, self.mesh, config).run
+        return self._outcome(lambda: run(self.tensors), traced.captures)
+
+    def unsharded(self, graph: Graph | None = None) -> _Outcome:
+        """Runs the function in plain TensorFlow, or else a graph of it on one device."""
+        tensors, captures = list(map(_whole, self.tensors)), list(map(_whole, self.traced.captures))
+        if graph is None and not _has_dtensor_ops(self.traced.graph):
+            name, count = self.traced.concrete.name, len(self.traced.graph.results)
+            return self._outcome(
+                lambda: tf_private.run_op(name, tensors + captures, (), count), captures
+            )
+        graph = without_layouts((graph or self.traced.graph).copy())
+        traced = dataclasses.replace(self.traced, graph=graph, captures=captures)
+        host = Mesh({"whole": 1}, tf.config.list_logical_devices("CPU")[:1])
+        run = Specialisation(traced, host, Config(fuse=False)).run
+        return self._outcome(lambda: run(tensors), captures)
+
+    def _outcome(self, run: Callable[[], Sequence[Any]], captures: Sequence[Any]) -> _Outcome:
+        params = self.traced.graph.params[len(self.tensors) :]
+        variables = {
+            f"variable {param.name!r} (capture {index})": (capture, param.content)
+            for index, (param, capture) in enumerate(zip(params, captures))
+            if param.is_resource and param.content
+        }
+        with contextlib.ExitStack() as stack:
+            for capture, dtype in variables.values():
+                stack.enter_context(_restored(capture, dtype))
+            try:
+                values = {f"result {index}": value for index, value in enumerate(run())}
+            except tf.errors.OpError as error:
+                return error
+            values |= {name: _read(*variable) for name, variable in variables.items()}
+        return {name: v for name, v in values.items() if v.dtype not in (tf.resource, tf.variant)}
+
+
+def _first_divergence(call: _Call, config: Config, tolerance: _Tolerance) -> str:
+    """Runs the call both ways again, this time keeping what every op gives."""
+    taps, tapped = Taps(), []
+
+    def add_taps(name: str, graph: Graph) -> None:
+        if name == "propagate_layouts":  # Any earlier, and they would change the layouts.
+            tapped.append(taps.insert(graph).copy())
+
+    call.sharded(dataclasses.replace(config, after_pass=add_taps))
+    sharded = taps.drain()
+    call.unsharded(tapped[0])
+    for (node, got), (_, wanted) in zip(sharded, taps.drain()):
+        if how := tolerance.difference(got, wanted):
+            is_random = effect(node) == Effect.DRAW
+            hint = " It draws new numbers in each call: use a stateless op." if is_random else ""
+            return f"The first op that diverges is {node.origin}: {how}.{hint}"
+    return "No op diverges when it runs by itself, without fusion and with its sums taken at once."
+
+
+def _has_dtensor_ops(graph: Graph) -> bool:
+    """DTensor's own annotations have no kernels, where ours are marked Identity ops."""
+    return any(node.op in ANNOTATIONS and node.origin.op in ANNOTATIONS for node in graph.walk())
+
+
+def _whole(source: Any) -> tf.Tensor:
+    """An argument or a capture for plain TensorFlow. A sharded variable is copied."""
+    if isinstance(source, VariablePieces):
+        return tf.Variable(_read(source, source.spec.dtype).whole()).handle
+    return source() if callable(source) else tf.convert_to_tensor(source)
+
+
+def _read(variable: Any, dtype: tf.DType) -> Any:
+    if isinstance(variable, VariablePieces):
+        return ShardedTensor(variable.spec, [_read(handle, dtype) for handle in variable.handles])
+    return tf.raw_ops.ReadVariableOp(resource=variable, dtype=dtype)
+
+
+@contextlib.contextmanager
+def _restored(variable: Any, dtype: tf.DType) -> Iterator[None]:
+    handles = variable.handles if isinstance(variable, VariablePieces) else [variable]
+    saved = [_read(handle, dtype) for handle in handles]
+    try:
+        yield
+    finally:
+        for handle, value in zip(handles, saved):
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
