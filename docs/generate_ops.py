@@ -13,6 +13,7 @@ import tf_dtensor_rewrite as dr
 from tests.oracle import XY
 from tests.rules import samples
 from tf_dtensor_rewrite.graph import Graph
+from tf_dtensor_rewrite.graph.containers import ACCESSES
 from tf_dtensor_rewrite.rules import RULES, Rule, rule_for
 
 PAGE = pathlib.Path(__file__).with_name("ops.md")
@@ -30,10 +31,11 @@ def page() -> str:
         example = "" if isinstance(RULES[op], Rule) else " †"
         rows[f"`{rule.mapping}`{example} | {_notes(rule)}"].append(op)
     lines = [
-        f"{len(RULES)} op types have a rule. A mapping marked † depends on ranks, attributes or "
+        f"{len(RULES | ACCESSES)} op types are listed. A mapping marked † depends on ranks, attributes or "
         "constant operands, and is\nshown for one example.\n",
         "| Ops | Mapping | Notes |\n|---|---|---|",
         *(f"| {', '.join(ops)} | {cells} |" for cells, ops in rows.items()),
+        f"| {', '.join(sorted(ACCESSES))} | | a list or an optional is sharded like its elements |",
     ]
     prose = PAGE.read_text(encoding="utf-8").partition(HEADING)[0]
     return "\n".join([prose + HEADING, *lines, ""])

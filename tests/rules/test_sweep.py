@@ -4,10 +4,12 @@ import dataclasses
 import itertools
 import random
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
-from tests.oracle import X4, XY, compare
+from tests.oracle import X4, XY, T, compare
 from tests.rules import samples
 from tf_dtensor_rewrite.rules import RULES, Rule, Site
 
@@ -49,6 +51,25 @@ def random_spec(rank, axes, rng):
     return "".join(f"({dim})" if dim else "-" for dim in dims)
 
 
+def with_garbage(fn, inputs, rng):
+    """The function and its inputs, such that it finds garbage in their padding and not zeros."""
+    tensors = [index for index, each in enumerate(inputs) if each.shape and not each.variable]
+    real = [T(inputs[index].shape, inputs[index].spec, "bool", value=True) for index in tensors]
+    number, integer = rng.choice([(np.nan, -99), (np.inf, 99), (-1e4, 120)])
+
+    def garbage(dtype):
+        value = b"\xff?" if dtype == tf.string else integer if dtype.is_integer else number
+        return tf.constant(np.array(value).astype(dtype.as_numpy_dtype), dtype)
+
+    def soiled(*args):
+        args, masks = list(args[: len(inputs)]), args[len(inputs) :]
+        for index, mask in zip(tensors, masks):
+            args[index] = tf.where(mask, args[index], garbage(args[index].dtype))
+        return fn(*args)
+
+    return soiled, *inputs, *real
+
+
 def test_every_rule_has_a_sample():
     lacking = set(RULES) - {op for sample in SAMPLES.values() for op in sample.ops}
     assert not lacking, f"Add samples in tests/rules/samples for {sorted(lacking)}."
@@ -70,6 +91,8 @@ def test_a_sample_shards_its_ops_and_gives_the_unsharded_result(name, sharded_op
             dataclasses.replace(each, spec=each.spec or random_spec(len(each.shape), axes, rng))
             for each in sample.inputs
         ]
-        program = compare(sample.fn, *inputs, mesh=axes, config=config, tol=sample.tol)
+        program = compare(
+            *with_garbage(sample.fn, inputs, rng), mesh=axes, config=config, tol=sample.tol
+        )
         assert not set(sample.ops) & set(program.fallbacks), [each.spec for each in inputs]
     assert not expected - sharded_ops, "these ops were never sharded"

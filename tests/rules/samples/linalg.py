@@ -12,22 +12,17 @@ def definite(a, *others):
     return [a @ tf.linalg.matrix_transpose(a) + tf.eye(3), *others]
 
 
-def singular_padding(a, *others):
-    """Well-conditioned matrices, but zeros wherever the operand is zero, as its padding is."""
-    return [definite(a)[0] * tf.sign(a[..., :1, :1]) ** 2, *others]
-
-
 sample_each(
     """Cholesky LogMatrixDeterminant Lu MatrixDeterminant MatrixInverse MatrixSquareRoot Qr
     SelfAdjointEigV2 Svd""",
     MATRICES,
-    prepare=singular_padding,
+    prepare=definite,
 )
 sample_each("Eig", MATRICES, Tout=tf.complex64)
 sample_each("MatrixLogarithm", MATRICES, prepare=lambda a: [tf.complex(*definite(a), a / 8)])
 sample("Svd", lambda a: tf.linalg.svd(a, compute_uv=False), SIDES, name="SingularValues")
-sample_each("MatrixSolve MatrixTriangularSolve", MATRICES, SIDES, prepare=singular_padding)
-sample_each("MatrixSolveLs", MATRICES, SIDES, prepare=singular_padding, l2_regularizer=0, tol=1e-3)
+sample_each("MatrixSolve MatrixTriangularSolve", MATRICES, SIDES, prepare=definite)
+sample_each("MatrixSolveLs", MATRICES, SIDES, prepare=definite, l2_regularizer=0, tol=1e-3)
 sample_each("BandedTriangularSolve TridiagonalSolve", MATRICES, SIDES, tol=1e-3)
 sample(
     "TridiagonalMatMul",
