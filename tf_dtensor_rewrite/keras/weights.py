@@ -64,7 +64,9 @@ def _partitioned_initializer(kind: Any, settings: tuple[Any, ...], layout: Layou
         initializer.seed = _GivenSeed(seed)
         return relayout(initializer(shape, dtype=dtype), layout)
 
-    return Function(tf.function(draw, autograph=False), layout.mesh, Config(fuse=False))
+    # As for any Variable, the host makes a TPU's blocks.
+    config = Config(fuse=False, collectives="local" if layout.mesh.device_type == "TPU" else "auto")
+    return Function(tf.function(draw, autograph=False), layout.mesh, config)
 
 
 class _GivenSeed(keras.random.SeedGenerator):
