@@ -76,7 +76,8 @@ class Scope:
     def _define(self, values: Sequence[Value], forms: Sequence[Placed]) -> None:
         for value, (local, layout) in zip(values, forms, strict=True):
             self.made[value], self.versions[value] = layout, {layout: local}
-            local.layout = local.layout or layout
+            if local.node:  # A parameter without a layout must stay an ordinary tensor.
+                local.layout = local.layout or layout
 
     def layout(self, value: Value) -> Layout | None:
         return next(iter(self.versions[value]))
