@@ -54,6 +54,7 @@ EagerTensor = ops.EagerTensor
 ANONYMOUS: str = context.anonymous_name()
 """The shared name that gives a resource to its handle alone, and frees it with that handle."""
 
+could_possibly_record: Callable[[], bool] = record.could_possibly_record
 registered_op: Callable[[str], Any] = op_def_registry.get
 
 

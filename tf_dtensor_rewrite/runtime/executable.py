@@ -6,7 +6,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -17,11 +17,17 @@ from tf_dtensor_rewrite.graph.exporter import export_functions
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.grappler_like.lower_collectives import holders, ports
-from tf_dtensor_rewrite.layouts import Shape
+from tf_dtensor_rewrite.layouts import Layout, Shape
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 from tf_dtensor_rewrite.runtime.tracing import VariablePieces
 
 _serial = itertools.count()
+
+
+class Residual(NamedTuple):
+    """A value that is different on every device, and that only another program can make sense of."""
+
+    blocks: Sequence[tf.Tensor]
 
 
 class Executable:
@@ -125,19 +131,19 @@ def _picker(param: Value, backend: LocalBackend) -> Callable[[Sequence[Any]], Se
 
 def _spec(result: Value, shape: Shape | None) -> TensorSpec | Shape | None:
     """The type of a result, or as much of its shape as is known before the call."""
-    if result.layout is None or result.is_handle or shape is None or None in shape:
+    if not result.layout or result.layout.pending or result.is_handle or None in (shape or ()):
         return shape
+    if shape is None:
+        return None
     return TensorSpec(shape, result.dtype, result.layout)
 
 
 def _measured(blocks: Sequence[tf.Tensor], result: Value, shape: Any) -> Any:
     """A result whose shape depends on data. Its unknown dimensions are never sharded."""
-    if result.layout is None or (result.is_handle and not result.layout.axes):
+    if result.layout and result.layout.pending:
+        return Residual(blocks)
+    if result.layout is None or result.is_handle:
         return blocks[0]
-    layout = (
-        result.layout
-        if shape is not None
-        else result.layout.replicated(result.layout.mesh, blocks[0].shape.rank)
-    )
+    layout = result.layout if shape else Layout.replicated(result.layout.mesh, blocks[0].shape.rank)
     sizes = [shape[dim] if axes else blocks[0].shape[dim] for dim, axes in enumerate(layout.dims)]
     return ShardedTensor(TensorSpec(sizes, result.dtype, layout), blocks)

@@ -6,7 +6,7 @@ import copy
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -15,10 +15,11 @@ import tensorflow as tf
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph.exporter import export_graph
-from tf_dtensor_rewrite.graph.tf_private import GraphDef
+from tf_dtensor_rewrite.graph.tf_private import GraphDef, could_possibly_record
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program, warn_of_large_gathers
+from tf_dtensor_rewrite.runtime import gradient
 from tf_dtensor_rewrite.runtime.arguments import Arguments
 from tf_dtensor_rewrite.runtime.context import is_partitioning
 from tf_dtensor_rewrite.runtime.executable import Executable
@@ -57,6 +58,7 @@ class Specialisation:
         self._param_shapes = [value.shape for value in graph.params]
         self.graph = pipeline.partition(graph, mesh, config)
         warn_of_large_gathers(self.graph)
+        self._concrete, self._mesh = traced.concrete, mesh
         self._watched: list[Any] = []
 
     def watch(self, item: Any, cache: dict[Hashable, Specialisation], key: Hashable) -> None:
@@ -69,6 +71,22 @@ class Specialisation:
     @functools.cached_property
     def run(self) -> Executable:
         return Executable(self.graph, self.captures, self.shapes, self.config)
+
+    @functools.cached_property
+    def taped(self) -> gradient.TapedCall:
+        params = zip(
+            self._param_shapes, self.graph.params[: len(self.graph.params) - len(self.captures)]
+        )
+        results = zip(self.shapes, self.graph.results)
+        return gradient.TapedCall(
+            self._concrete, list(params), list(results), self._mesh, self.config
+        )
+
+    def run_under_tape(self, tensors: Sequence[Any]) -> list[Any]:
+        watched = gradient.is_watched(
+            [*tensors, *self.captures], self._concrete.trainable_variables
+        )
+        return self.taped(tensors) if watched else self.run(tensors)
 
     @functools.cached_property
     def program(self) -> Program:
@@ -106,7 +124,8 @@ class Function:
         arguments = self.arguments(args, kwargs)
         found = self._cache.get(arguments.key) or self._specialise(arguments)
         try:
-            return found.pack(found.run(arguments.tensors))
+            run = found.run_under_tape if could_possibly_record() else found.run
+            return found.pack(run(arguments.tensors))
         except AttributeError:
             if any(isinstance(t, TensorSpec | tf.TensorSpec) for t in arguments.tensors):
                 raise ValueError(

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import LayoutError
+from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.runtime import blocks
 
@@ -40,7 +41,7 @@ class TensorSpec:
         return f"TensorSpec({self.shape}, {self.dtype.name}, {self.layout})"
 
 
-class ShardedTensor:
+class ShardedTensor(tf.__internal__.CompositeTensor):
     """A tensor that lies in blocks on a mesh. Make one with `shard`.
 
     Outside a partitioned function, TensorFlow and NumPy take it as the whole tensor.
@@ -49,7 +50,6 @@ class ShardedTensor:
         blocks: The block of each local device, padded. Replicas may share one tensor.
     """
 
-    __slots__ = ("__weakref__", "blocks", "spec")
     __array_priority__ = 100
 
     def __init__(self, spec: TensorSpec, blocks: Sequence[tf.Tensor]) -> None:
@@ -79,18 +79,30 @@ class ShardedTensor:
                 )
         return shards
 
+    @property
+    def distinct_blocks(self) -> list[tf.Tensor]:
+        """One copy of each block. To a GradientTape, these are the tensor."""
+        firsts = dict.fromkeys(self.layout.first_holders())
+        return [self.blocks[first] for first in firsts]
+
+    @property
+    def _type_spec(self) -> tf.TypeSpec:
+        return _Blocks(self.spec)
+
     def whole(self) -> tf.Tensor:
         """An ordinary tensor with all the values, on one device."""
         return blocks.join(self.blocks, self.layout, tuple(self.shape))
 
     def numpy(self) -> Any:
-        return self.whole().numpy()
+        return (
+            self.whole() if self.spec.layout.axes or not self.blocks else self.blocks[0]
+        ).numpy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
-        if tf.executing_eagerly():
+        if tf.executing_eagerly() or tf.is_symbolic_tensor(self.blocks[0]):
             return tf.convert_to_tensor(self.whole(), dtype)
         # A plain tf.function calls `whole`. A partitioned one finds this tensor by the key.
         graph, spec = tf.compat.v1.get_default_graph(), tf.TensorSpec(self.shape, self.dtype)
@@ -114,6 +126,50 @@ class ShardedTensor:
 
     def __repr__(self) -> str:
         return f"ShardedTensor(shape={self.shape}, dtype={self.dtype.name}, {self.layout})"
+
+
+def from_distinct_blocks(spec: TensorSpec, distinct: Sequence[tf.Tensor | None]) -> ShardedTensor:
+    """Puts `distinct_blocks` together again. A missing one, as in a gradient, is zero."""
+    firsts, local = spec.layout.first_holders(), spec.layout.local_shape(tuple(spec.shape))
+    filled = [tf.zeros(local, spec.dtype) if block is None else block for block in distinct]
+    own = dict(zip(dict.fromkeys(firsts), map(tf.convert_to_tensor, filled)))
+    return ShardedTensor(spec, [own[first] for first in firsts])
+
+
+class _Blocks(tf.TypeSpec):
+    """How TensorFlow takes a ShardedTensor apart, to watch it or pass it to a plain function."""
+
+    value_type = ShardedTensor
+
+    def __init__(self, spec: TensorSpec) -> None:
+        self.spec = spec
+
+    def _serialize(self) -> tuple[TensorSpec]:
+        return (self.spec,)
+
+    @property
+    def _component_specs(self) -> list[tf.TensorSpec]:
+        spec = self.spec
+        block = tf.TensorSpec(spec.layout.local_shape(tuple(spec.shape)), spec.dtype)
+        return [block] * len(set(spec.layout.first_holders()))
+
+    def _to_components(self, value: ShardedTensor) -> list[tf.Tensor]:
+        return value.distinct_blocks
+
+    def _from_components(self, components: Sequence[tf.Tensor]) -> ShardedTensor:
+        return from_distinct_blocks(self.spec, components)
+
+
+class _Gradient(tf_private.CompositeTensorGradient):
+    def get_gradient_components(self, value: ShardedTensor) -> list[tf.Tensor]:
+        return value.distinct_blocks
+
+    def replace_gradient_components(self, value: ShardedTensor, gradients: Any) -> Any:
+        unconnected = all(gradient is None for gradient in gradients)
+        return None if unconnected else from_distinct_blocks(value.spec, gradients)
+
+
+ShardedTensor.__composite_gradient__ = _Gradient()
 
 
 class Capture(tuple[int]):

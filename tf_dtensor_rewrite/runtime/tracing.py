@@ -6,14 +6,16 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, inference, tf_private
 from tf_dtensor_rewrite.graph.importer import import_graph
+from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
 from tf_dtensor_rewrite.runtime.arguments import Arguments, packer, tensor_paths
 from tf_dtensor_rewrite.runtime.context import partitioning
-from tf_dtensor_rewrite.runtime.tensor import Capture, TensorSpec
+from tf_dtensor_rewrite.runtime.tensor import Capture, ShardedTensor, TensorSpec
 
 _TENSORFLOW = os.path.dirname(tf.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -57,28 +59,26 @@ def trace(fn: Callable[..., Any], arguments: Arguments) -> Trace:
     def traced(*tensors: tf.Tensor) -> Any:
         args, kwargs = held[0].rebuild(tensors)
         with partitioning():
-            return fn(*args, **kwargs)
+            return tf.nest.map_structure(_as_traced, fn(*args, **kwargs))
 
-    names = _argument_names(fn, arguments)
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in arguments.tensors]
     concrete = tf.function(traced, autograph=False).get_concrete_function(*specs)
     held.clear()
-    traced_graph, captures = concrete.graph, _captures(concrete)
-    owners = {id(variable.handle): variable for variable in concrete.variables}
+    traced_graph, captures = concrete.graph, captures_of(concrete.graph)
+    owners = {id(variable.handle): variable.name for variable in concrete.variables}
+    names = _argument_names(fn, arguments)
+    names += [c.name if _is_pieces(c) else owners.get(id(c), "captured") for c in captures]
     params = {}
-    for index, (tensor, source) in enumerate(
-        zip(traced_graph.inputs, [*arguments.tensors, *captures], strict=True)
+    for tensor, source, name in zip(
+        traced_graph.inputs, [*arguments.tensors, *captures], names, strict=True
     ):
         param = params[tensor.op.name] = inference.describe(tensor)
+        param.name = name.removesuffix(":0")
         param.layout = getattr(getattr(source, "spec", source), "layout", None)
-        owner = source if isinstance(source, VariablePieces) else owners.get(id(source))
-        param.name = (
-            names[index]
-            if index < len(names)
-            else owner.name.removesuffix(":0")
-            if owner is not None
-            else "captured"
-        )
+    for param, capture in zip(list(params.values())[len(specs) :], captures):
+        # A captured tensor never changes, and a small one may well be a shape or an axis.
+        if isinstance(capture, tf.Tensor) and param.dtype.is_numeric and param.size <= FOLD_LIMIT:
+            param.const = np.asarray(capture)
     outputs = [tensor.name for tensor in traced_graph.outputs]
     outputs += [f"^{op.name}" for op in traced_graph.control_outputs]
     graph_def = traced_graph.as_graph_def(add_shapes=True)
@@ -86,12 +86,20 @@ def trace(fn: Callable[..., Any], arguments: Arguments) -> Trace:
     return Trace(graph, captures, packer(traced_graph.structured_outputs), concrete)
 
 
-def _captures(concrete: Any) -> list[Any]:
-    graph = concrete.graph
+def _as_traced(result: Any) -> Any:
+    return tf.convert_to_tensor(result) if isinstance(result, ShardedTensor) else result
+
+
+def _is_pieces(capture: Any) -> bool:
+    return isinstance(capture, VariablePieces)
+
+
+def captures_of(graph: tf.Graph) -> list[Any]:
+    """What feeds each input of a traced graph that is not an argument."""
     eager = [getattr(tensor, "_sharded_pieces", tensor) for tensor in graph.external_captures]
     captured = set(map(id, eager))
-    for held in eager:
-        if isinstance(held, VariablePieces) and not captured.isdisjoint(map(id, held.handles)):
+    for held in filter(_is_pieces, eager):
+        if not captured.isdisjoint(map(id, held.handles)):
             raise UnsupportedError(
                 f"The variable {held.name!r} is also used by a concrete function that was traced "
                 "outside dr.function. Call the tf.function itself."

@@ -1,0 +1,200 @@
+"""Makes a partitioned call differentiable under a GradientTape that is outside it.
+
+The function and its gradient are partitioned as one program, which is then cut in two: what needs
+the gradients of the results, and what does not. So the forward pass runs once, with its effects
+and its random numbers, and what the backward pass needs of it stays on its devices.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.errors import UnsupportedError
+from tf_dtensor_rewrite.graph import Builder, Graph, Value, tf_private
+from tf_dtensor_rewrite.graph.tf_private import record
+from tf_dtensor_rewrite.grappler_like import pipeline
+from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
+from tf_dtensor_rewrite.runtime.arguments import Arguments
+from tf_dtensor_rewrite.runtime.executable import Executable
+from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec, from_distinct_blocks
+from tf_dtensor_rewrite.runtime.tracing import Trace, VariablePieces, captures_of, trace
+
+Typed = tuple[Shape | None, Value]
+"""A parameter or a result of a per-device program, with its whole shape."""
+
+# A bucket could tie a reduction of the forward pass to one of the backward pass.
+_PASSES = [name for name in pipeline.PARTITION if name != "bucket_reductions"]
+
+
+def is_watched(sources: Iterable[Any], variables: Iterable[tf.Variable]) -> bool:
+    """Whether a tape watches any input of a call. Tapes hear of its variables here."""
+    for variable in variables:
+        tf_private.variable_accessed(variable)
+    return bool(record.should_record_backprop([t for source in sources for t in _taped(source)]))
+
+
+class TapedCall:
+    """A function's forward and backward programs."""
+
+    def __init__(
+        self,
+        concrete: Any,
+        params: Sequence[Typed],
+        results: Sequence[Typed],
+        mesh: Mesh | None,
+        config: Config,
+    ) -> None:
+        self._outputs = [i for i, (_, value) in enumerate(results) if _is_real(value.dtype)]
+        seeds = [results[index] for index in self._outputs]
+        joint, self._sources = _trace_joint(concrete, params, seeds, self._outputs)
+        self._captures, self._result_count = joint.captures, len(results)
+        graph = pipeline.simplify(joint.graph, config)
+        inputs = graph.params[: len(params)] + graph.params[len(params) + len(seeds) :]
+        _pin_results(graph, [v for _, v in results] + [inputs[index] for index in self._sources])
+        shapes = [value.shape for value in graph.results]
+        program = pipeline.run(graph, _PASSES, pipeline.Job(config, mesh))
+        forward, backward = _split(
+            program, program.params[len(params) :][: len(seeds)], len(results)
+        )
+        unknown = [None] * (len(forward.results) - len(results))
+        self._forward = Executable(
+            forward, joint.captures, shapes[: len(results)] + unknown, config
+        )
+        self._backward = Executable(backward, joint.captures, shapes[len(results) :], config)
+
+    def __call__(self, tensors: Sequence[Any]) -> list[Any]:
+        outputs = self._forward(tensors)
+        results, residuals = outputs[: self._result_count], outputs[self._result_count :]
+        targets = [results[index] for index in self._outputs]
+        sources = [[*tensors, *self._captures][index] for index in self._sources]
+        inputs = [tensor for source in sources for tensor in _taped(source)]
+
+        def backward(*upstream: tf.Tensor | None) -> list[tf.Tensor]:
+            blocks = iter(upstream)
+            seeds = [
+                from_distinct_blocks(target.spec, [next(blocks) for _ in target.distinct_blocks])
+                for target in targets
+            ]
+            gradients = [
+                block
+                for source, gradient in zip(sources, self._backward([*residuals, *tensors, *seeds]))
+                for block in _like(source, gradient)
+            ]
+            record.record_operation("PartitionedGradient", gradients, inputs, _no_second_order)
+            return gradients
+
+        record.record_operation(
+            "PartitionedCall", [t for x in targets for t in _taped(x)], inputs, backward
+        )
+        return results
+
+
+def _is_real(dtype: tf.DType) -> bool:
+    return bool(dtype.is_floating or dtype.is_complex)
+
+
+def _taped(source: Any) -> list[tf.Tensor]:
+    """The tensors by which a tape knows an argument, a capture or a result."""
+    if isinstance(source, VariablePieces):
+        variable = source.variable()
+        return [] if variable is None else [variable.handle]
+    if isinstance(source, ShardedTensor):
+        return source.distinct_blocks
+    return [source] if isinstance(source, tf.Tensor) else []
+
+
+def _like(source: Any, gradient: ShardedTensor) -> list[tf.Tensor]:
+    if isinstance(source, ShardedTensor):
+        return gradient.distinct_blocks
+    return [gradient.whole() for _ in _taped(source)]
+
+
+def _no_second_order(*upstream: tf.Tensor) -> None:
+    raise UnsupportedError(
+        "The gradient of a partitioned call cannot be differentiated again from outside. Put the "
+        "inner GradientTape inside the partitioned function."
+    )
+
+
+def _trace_joint(
+    concrete: Any, params: Sequence[Typed], seeds: Sequence[Typed], outputs: Sequence[int]
+) -> tuple[Trace, list[int]]:
+    """Traces the results and the gradients. Also says which arguments and captures have one."""
+    connected: list[int] = []
+
+    def joint(tensors: list[tf.Tensor], upstream: list[tf.Tensor]) -> list[tf.Tensor]:
+        graph = tf.compat.v1.get_default_graph()
+        flat = tf.nest.flatten(concrete(*tensors), expand_composites=True)
+        results = [result for result in flat if result is not None]
+        by_value, captured = len(graph.internal_captures), len(captures_of(graph))
+        sources = [*tensors, *graph.internal_captures, *graph.deferred_internal_captures]
+        gradients = (
+            tf.gradients([results[i] for i in outputs], sources, upstream) if outputs else []
+        )
+        # Captures that the gradient adds come before those that are fetched at each call.
+        added, first_deferred = len(captures_of(graph)) - captured, len(tensors) + by_value
+        places = [i + added * (i >= first_deferred) for i in range(len(sources))]
+        connected[:] = [place for place, g in zip(places, gradients) if g is not None]
+        return results + [tf.convert_to_tensor(g) for g in gradients if g is not None]
+
+    def spec(typed: Typed) -> Any:
+        shape, value = typed
+        if value.layout is None or shape is None:
+            return tf.TensorSpec(shape, value.dtype)
+        return TensorSpec(shape, value.dtype, value.layout)
+
+    return trace(joint, Arguments((list(map(spec, params)), list(map(spec, seeds))), {})), connected
+
+
+def _pin_results(graph: Graph, likes: Sequence[Value]) -> None:
+    b = Builder(graph.nodes)
+    for index, (value, like) in enumerate(zip(graph.results, likes)):
+        if like.layout and value.shape is not None and not value.is_handle:
+            attrs = {"T": value.dtype, "layout": like.layout}
+            graph.results[index] = b.add("Relayout", [value], attrs, [value.like()]).output
+
+
+def _split(program: Graph, seeds: Sequence[Value], result_count: int) -> tuple[Graph, Graph]:
+    """The part that does not depend on the seeds, and the part that does."""
+    late = set(seeds)
+    forward = Graph([p for p in program.params if p not in late], library=program.library)
+    backward = Graph(library=program.library)
+    for node in program.nodes:
+        is_late = not late.isdisjoint(node.inputs)
+        (backward if is_late else forward).nodes.append(node)
+        late.update(node.outputs if is_late else ())
+    forward.results = program.results[:result_count]
+    constants, passed = Builder(), {}
+
+    def carried(value: Value) -> Value:
+        if value.node is None or value in late:
+            return value
+        if value not in passed and value.const is not None:
+            passed[value] = constants.at(value.node).const(value.const, value.dtype)
+        elif value not in passed:
+            mesh = value.node.mesh
+            assert mesh is not None
+            each_its_own = Layout.of(mesh, (), mesh.axes)
+            saved = Builder(forward.nodes).at(value.node)
+            output = dataclasses.replace(value.like(), layout=each_its_own)
+            forward.results.append(
+                saved.add("Identity", [value], {"T": value.dtype}, [output]).output
+            )
+            passed[value] = dataclasses.replace(value.like(), layout=each_its_own)
+            backward.params.append(passed[value])
+        return passed[value]
+
+    for node in backward.nodes:
+        node.inputs, node.controls = list(map(carried, node.inputs)), ()
+    for value in program.results[result_count:]:
+        copy = dataclasses.replace(value.like(), layout=value.layout)
+        after = Builder(backward.nodes, value.layout and value.layout.mesh)
+        backward.results.append(
+            after.add("Identity", [carried(value)], {"T": value.dtype}, [copy]).output
+        )
+    backward.params += program.params
+    backward.nodes[:0] = constants.nodes
+    return forward, backward
