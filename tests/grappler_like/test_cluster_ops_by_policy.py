@@ -113,6 +113,15 @@ def test_a_fetched_port_keeps_its_number():
     check(graph_def, {"rows_1": ["AddV2", "Unpack"]}, outputs=["rows:1"], oplist="AddV2,Unpack")
 
 
+def test_ops_can_be_fetched_among_tensors_and_the_unfetched_stay():
+    g = Handwritten()
+    g.graph_def = written("a AddV2 x x", "s Sub a x", "y Neg x")
+    g.op("done", "NoOp", "^a")
+    out = clustered(g.graph_def, ["done", "y"])
+    assert (named(out, "done").op, named(out, "done").input) == ("NoOp", ["^s"])
+    np.testing.assert_array_equal(run(out, ["s", "y"], x=X), [X, -X])
+
+
 def test_an_op_colocated_with_a_clustered_one_still_imports():
     g = Handwritten()
     g.graph_def = written("a AddV2 x x", "s Sub a x")

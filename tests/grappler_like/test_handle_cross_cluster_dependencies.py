@@ -61,6 +61,13 @@ def test_a_copy_like_another_value_goes_where_that_lies(op, more):
     np.testing.assert_array_equal(run(out, ["y"], x=X)[0], -X)
 
 
+@pytest.mark.parametrize("mesh", [dr.Mesh({"y": 1}, ["GPU:7"]), dr.Mesh.abstract({"y": 64})])
+def test_rewriting_needs_no_devices(mesh):
+    g = negated_on_a()
+    g.float_op("y", "Relayout", "h", layout=layout("-y", mesh))
+    assert text(of_type(handled(g.graph_def), "Recv")[0], "_mesh") == mesh.to_string()
+
+
 def test_a_relayout_on_one_mesh_sends_nothing_and_still_runs():
     g = negated_on_a()
     g.float_op("y", "Relayout", "h", layout=layout("-x", A), device=CUSTOM)

@@ -48,7 +48,7 @@ def _call(
     outside = dict.fromkeys(v for node in cluster for v in node.inputs if v.node not in members)
     consts = [v for v in outside if compiled and _is_small_const(v)]
     inputs = [v for v in outside if not (compiled and _is_small_const(v))]
-    outputs = [v for node in cluster for v in node.outputs if v in escaping]
+    outputs = [v for node in cluster for v in node.outputs if v in escaping] or last.outputs
     nodes = [*(v.node for v in consts if v.node), *cluster]
     key = _structure(inputs, nodes, outputs)
     if key not in functions:

@@ -50,9 +50,8 @@ def _send_whole_tensors(graph: Graph) -> Graph:
             node.op = "StatefulPartitionedCall" if node.op == "PartitionedCall" else node.op
         if not _is_copy(node) or not (source := _mesh_of(node.inputs[0])) or not node.mesh:
             return None
-        source.check_runnable()
-        node.mesh.check_runnable()
-        received = backend.send(b, node.inputs[0], source.devices[0], node.mesh.devices[0])
+        sender, receiver = (next(iter(mesh.devices), "") for mesh in (source, node.mesh))
+        received = backend.send(b, node.inputs[0], sender, receiver)
         send, recv = b.nodes[-2:]
         while (key := send.attrs["tensor_name"]) in taken:  # By a pair that the graph came with.
             send.attrs["tensor_name"] = recv.attrs["tensor_name"] = f"{key}_"

@@ -43,6 +43,8 @@ def rewrite(
     job = pipeline.Job(config or Config(), whole_tensors=_ON_MESHES.isdisjoint(names))
     in_place = _IN_PLACE.issuperset(names)
     graph = infer_shapes(import_graph(graph_def, outputs, prune=not in_place))
+    actions = {node.name for node in graph.targets if not node.outputs}
+    outputs = [f"^{name}" if name in actions else name for name in outputs]
     graph = pipeline.run(graph, pipeline.VERIFY, pipeline.Job(Config(uneven=job.config.uneven)))
     before = export_graph(graph, outputs) if in_place else None
     graph = _run(graph if in_place else _as_function(graph), names, job)
