@@ -115,6 +115,11 @@ class Mesh:
         """ "CPU", "GPU" or "TPU"; empty for an abstract mesh."""
         return tf.DeviceSpec.from_string(self.devices[0]).device_type if self.devices else ""
 
+    @functools.cached_property
+    def shares_memory(self) -> bool:
+        """Whether the devices are CPUs of this process, which read each other's buffers freely."""
+        return self.device_type == "CPU" and len(self.local) == self.size
+
     def check_runnable(self) -> None:
         """Refuses a mesh whose devices are not there."""
         if not self._present:

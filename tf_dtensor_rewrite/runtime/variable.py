@@ -54,11 +54,7 @@ class Variable(BaseResourceVariable):
             tf.Variable(0.0)  # Tells tf.function that this trace makes state, so it traces again.
         with tf.init_scope(), tf_private.record.stop_recording():
             initial = initial_blocks(initial_value, Layout.convert(layout), dtype)
-            pieces = []
-            for device, block in zip(blocks.local_devices(initial.layout), initial.blocks):
-                with tf.device(device):
-                    pieces.append(_new_handle(initial.dtype, block.shape))
-                    tf.raw_ops.AssignVariableOp(resource=pieces[-1], value=block)
+            pieces = _new_pieces(initial)
             handle = _new_handle(initial.dtype, initial.shape)
         super().__init__(
             trainable=trainable,
@@ -99,8 +95,8 @@ class Variable(BaseResourceVariable):
         self, padded: Sequence[tf.Tensor], op: Callable[..., Any] = tf.raw_ops.AssignVariableOp
     ) -> tf.Operation | None:
         """Updates each of this process's devices with its own block."""
-        pairs = zip(self._held.handles, padded, strict=True)
-        updates = [op(resource=handle, value=block) for handle, block in pairs]
+        pairs = {id(pair[0]): pair for pair in zip(self._held.handles, padded, strict=True)}
+        updates = [op(resource=handle, value=block) for handle, block in pairs.values()]
         return None if tf.executing_eagerly() else tf.group(updates)
 
     def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
@@ -214,6 +210,21 @@ class Variable(BaseResourceVariable):
 def _is_traced_whole() -> bool:
     """Whether the handle will come to stand for the variable in the graph being traced."""
     return not tf.executing_eagerly() and (is_partitioning() or tf_private.in_save_context())
+
+
+def _new_pieces(initial: ShardedTensor) -> list[tf.Tensor]:
+    """A handle for each local device. Replicas that share memory share one, to update it once."""
+    layout = initial.layout
+    pieces: list[tf.Tensor] = []
+    firsts = layout.first_holders()
+    for device, block, first in zip(blocks.local_devices(layout), initial.blocks, firsts):
+        if layout.mesh.shares_memory and first < len(pieces):
+            pieces.append(pieces[first])
+            continue
+        with tf.device(device):
+            pieces.append(_new_handle(initial.dtype, block.shape))
+            tf.raw_ops.AssignVariableOp(resource=pieces[-1], value=block)
+    return pieces
 
 
 def _new_handle(dtype: tf.DType, shape: tf.TensorShape) -> tf.Tensor:
