@@ -1,0 +1,33 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: demo test test-all lint bench
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/char_transformer.py
+
+test: .venv/installed
+	.venv/bin/python -m pytest -q -n 2 --dist loadfile
+
+test-all: .venv/installed
+	.venv/bin/python -m pytest -q -m 'not tpu'
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv/installed
+	.venv/bin/python -m benchmarks
+
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python -m pip install -q -e .
+	touch $@
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install -q -e '.[test,lint,bench,keras-hub]'
+	touch $@

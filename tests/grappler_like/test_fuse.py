@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_dtensor_rewrite as dr
+from tests.oracle import X4, XY, T, compare, grad
+from tf_dtensor_rewrite.graph.ops import op_def
+from tf_dtensor_rewrite.grappler_like.fusion_policy import ELEMENTWISE
+
+SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 0.5, 2.5, -100, 88.9, 1e30]
+LEFT, RIGHT = (np.resize(grid, (512, 288)) for grid in np.meshgrid(SPECIAL, SPECIAL))
+BIG = T((512, 288), "x-")
+
+
+def compiled(program):
+    """The op types of each function that XLA compiles."""
+    functions = program.graph_def.library.function
+    return [[n.op for n in f.node_def] for f in functions if f.attr["_XlaMustCompile"].b]
+
+
+def test_a_large_chain_is_compiled_once_for_all_devices_and_a_small_one_is_not():
+    def chain(x):
+        return tf.tanh(x * 2 + 1) * x
+
+    assert len(compiled(compare(chain, BIG))) == 1
+    assert not compiled(compare(chain, T((8, 6), "x-")))
+    assert not compiled(compare(chain, BIG, config=dr.Config(fuse=False)))
+
+
+def test_a_variable_is_read_and_written_inside_its_update(config):
+    def update(w, m, x):
+        seen = w * 1.5
+        m.assign(0.9 * m + 0.1 * tf.reduce_sum(x, 0))
+        w.assign_sub(m / (tf.abs(m) + 1))
+        return seen, w * 2
+
+    state = T((512, 288), "y-", variable=True)
+    program = compare(update, state, state, T((2, 512, 288), "xy-"), mesh=XY, config=config)
+    assert any({"ReadVariableOp", "AssignVariableOp"} <= set(ops) for ops in compiled(program))
+
+
+def test_products_and_collectives_between_clusters_make_no_cycle(config):
+    def layers(x, u, v):
+        for _ in range(2):
+            x = x + tf.nn.softmax(tf.tanh(x @ u / 16) * 3) @ v
+        return x / 16
+
+    inputs = T((512, 256), "x-"), T((256, 512), "-y"), T((512, 256), "y-")
+    assert compiled(compare(grad(layers), *inputs, mesh=XY, config=config, tol=1e-3))
+
+
+@pytest.mark.parametrize("op", sorted(ELEMENTWISE - {"AddN", "BiasAdd", "Cast", "SelectV2"}))
+def test_a_fusable_op_keeps_its_meaning_on_special_values(op):
+    names = [arg.name for arg in op_def(op).input_arg]
+    operands = [tf.constant(grid[0], tf.float32) for grid in (LEFT, RIGHT)][: len(names)]
+    if op.startswith("Logical"):
+        operands = [operand > 0 for operand in operands]
+    if op == "SigmoidGrad":
+        operands[0] = tf.sigmoid(operands[0])
+
+    def apply(*args):
+        return getattr(tf.raw_ops, op)(**dict(zip(names, args)))
+
+    with_xla = tf.function(apply, jit_compile=True, autograph=False).get_concrete_function(
+        *operands
+    )
+    np.testing.assert_allclose(with_xla(*operands), apply(*operands), rtol=1e-5, atol=1e-37)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, y: tf.maximum(x * 2, y) + 1,
+        lambda x, y: tf.reduce_max(x * 2 + y, 1, keepdims=True) * x,
+        lambda x, y: tf.math.log(tf.exp(x)) * 2 + y,
+        lambda x, y: ((x + 1e9) - 1e9) * 2 + y,
+        lambda x, y: tf.raw_ops.SqrtGrad(y=x * 2, dy=y * 2) + 1,
+        lambda x, y: tf.raw_ops.ReluGrad(gradients=x * 2, features=y * 2) + 1,
+        lambda x, y: x * 2 + tf.random.stateless_uniform(x.shape, [1, 2]) * y,
+    ],
+)
+def test_what_xla_would_change_stays_outside(fn):
+    compare(fn, T(LEFT.shape, "x-", value=LEFT), T(LEFT.shape, "x-", value=RIGHT), mesh=X4)
