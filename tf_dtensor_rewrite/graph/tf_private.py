@@ -118,7 +118,8 @@ def call_time_captures(graph: tf.Graph) -> list[Any]:
 
 def kernels_of(op: str) -> Sequence[Any]:
     """The KernelDefs that are registered for an op, on all types of device."""
-    context.ensure_initialized()  # XLA registers its kernels when the devices are made.
+    # XLA registers its kernels when the first op runs.
+    run_op("Neg", [host_tensor(0.0, tf.float32)], ("T", tf.float32.as_datatype_enum), 1)
     return list(kernels.get_registered_kernels_for_op(op).kernel)
 
 
