@@ -12,6 +12,7 @@ import numpy as np
 
 from tf_dtensor_rewrite.collectives.exchange import Routing
 from tf_dtensor_rewrite.graph import Builder, Node, Value
+from tf_dtensor_rewrite.graph.ir import item_size
 from tf_dtensor_rewrite.graph.ops import EXCHANGE
 from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh
 
@@ -84,7 +85,7 @@ def bytes_received(node: Node) -> np.ndarray:
     """For each device of the node's mesh, the bytes that it receives."""
     assert node.mesh is not None
     if node.op == EXCHANGE:
-        return Routing.of(node).received() * node.output.dtype.size
+        return Routing.of(node).received() * item_size(node.output.dtype)
     count = node.mesh.count(node.attrs["_axes"])
     return np.full(node.mesh.size, received(node.op, count, node.inputs[0].nbytes))
 
