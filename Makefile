@@ -2,7 +2,7 @@
 PYTHON ?= python3
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all test-tpu lint bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/char_transformer.py
@@ -12,6 +12,9 @@ test: .venv/installed
 
 test-all: .venv/installed
 	.venv/bin/python -m pytest -q -m 'not tpu'
+
+test-tpu: .venv/installed
+	sh tests/tpu/run.sh .venv/bin/python
 
 lint: .venv/installed
 	.venv/bin/ruff check .

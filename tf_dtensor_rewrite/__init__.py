@@ -9,6 +9,7 @@ from tf_dtensor_rewrite.errors import LayoutError, MeshError, UnsupportedError
 from tf_dtensor_rewrite.layouts import Layout, Mesh, configure_cpu_devices
 from tf_dtensor_rewrite.report import Program
 from tf_dtensor_rewrite.rules import Rule, register_rule
+from tf_dtensor_rewrite.runtime.check import Mismatch, check
 from tf_dtensor_rewrite.runtime.function import Function, function
 from tf_dtensor_rewrite.runtime.resharding import copy_to_mesh, relayout, shard
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
@@ -21,12 +22,14 @@ __all__ = [
     "LayoutError",
     "Mesh",
     "MeshError",
+    "Mismatch",
     "Program",
     "Rule",
     "ShardedTensor",
     "TensorSpec",
     "UnsupportedError",
     "Variable",
+    "check",
     "configure_cpu_devices",
     "copy_to_mesh",
     "function",

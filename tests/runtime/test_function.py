@@ -153,4 +153,4 @@ def test_the_cache_keeps_neither_arguments_nor_variables_alive(mesh):
     references = [weakref.ref(variable), weakref.ref(x)]
     del variable, x
     gc.collect()
-    assert [reference() for reference in references] == [None, None]
+    assert [reference() is None for reference in references] == [True, True]

@@ -32,8 +32,7 @@ _CONSTANTS = (
     | {"ConcatV2": slice(-1, None), "Split": slice(1), "Fill": slice(1)}
 )
 
-# XLA would cancel the second op against the first, and lose an overflow or a rounding on the way.
-_SUMS = ("Add", "AddV2", "Sub")
+# XLA would cancel the second op against the first, and lose an overflow on the way.
 _CANCELLING = {"Log": ("Exp", "Pow"), "Sqrt": ("Square",), "Pow": ("Exp", "Pow")}
 
 _FLOATS = (tf.float32, tf.float64)  # XLA keeps more bits of a shorter float than TensorFlow does.
@@ -62,13 +61,7 @@ def family(node: Node) -> str:
 
 def _cancels(node: Node) -> bool:
     makers = [value.node for value in node.inputs if value.node]
-    if node.op in _SUMS and _has_constant(node):
-        return any(maker.op in _SUMS and _has_constant(maker) for maker in makers)
     return any(maker.op in _CANCELLING.get(node.op, ()) for maker in makers)
-
-
-def _has_constant(node: Node) -> bool:
-    return any(value.const is not None for value in node.inputs)
 
 
 def is_worthwhile(cluster: Sequence[Node]) -> bool:

@@ -126,7 +126,7 @@ class Function:
         try:
             run = found.run_under_tape if could_possibly_record() else found.run
             return found.pack(run(arguments.tensors))
-        except AttributeError:
+        except (AttributeError, TypeError):
             if any(isinstance(t, TensorSpec | tf.TensorSpec) for t in arguments.tensors):
                 raise ValueError(
                     "A TensorSpec has no values: it can be lowered, not run."

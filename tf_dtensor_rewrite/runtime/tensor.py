@@ -87,7 +87,7 @@ class ShardedTensor(tf.__internal__.CompositeTensor):
 
     @property
     def _type_spec(self) -> tf.TypeSpec:
-        return _Blocks(self.spec)
+        return _Blocks(self.shape, self.dtype, self.layout.to_string())
 
     def whole(self) -> tf.Tensor:
         """An ordinary tensor with all the values, on one device."""
@@ -141,11 +141,11 @@ class _Blocks(tf.TypeSpec):
 
     value_type = ShardedTensor
 
-    def __init__(self, spec: TensorSpec) -> None:
-        self.spec = spec
+    def __init__(self, shape: tf.TensorShape, dtype: tf.DType, layout: str) -> None:
+        self.spec = TensorSpec(shape, dtype, Layout.from_string(layout))
 
-    def _serialize(self) -> tuple[TensorSpec]:
-        return (self.spec,)
+    def _serialize(self) -> tuple[Any, ...]:
+        return self.spec.shape, self.spec.dtype, self.spec.layout.to_string()
 
     @property
     def _component_specs(self) -> list[tf.TensorSpec]:
