@@ -10,7 +10,9 @@ from tf_dtensor_rewrite.layouts import Layout, Mesh, configure_cpu_devices
 from tf_dtensor_rewrite.report import Program
 from tf_dtensor_rewrite.rules import Rule, register_rule
 from tf_dtensor_rewrite.runtime.check import Mismatch, check
+from tf_dtensor_rewrite.runtime.dataset import distribute_dataset
 from tf_dtensor_rewrite.runtime.function import Function, function
+from tf_dtensor_rewrite.runtime.initialize import initialize
 from tf_dtensor_rewrite.runtime.resharding import copy_to_mesh, relayout, shard
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 from tf_dtensor_rewrite.runtime.variable import Variable
@@ -32,8 +34,10 @@ __all__ = [
     "check",
     "configure_cpu_devices",
     "copy_to_mesh",
+    "distribute_dataset",
     "function",
     "grappler_like",
+    "initialize",
     "register_rule",
     "relayout",
     "shard",

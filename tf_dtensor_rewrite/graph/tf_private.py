@@ -13,6 +13,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.checkpoint.checkpoint import TrackableSaver
 from tensorflow.python.checkpoint.functional_saver import MultiDeviceSaver
 from tensorflow.python.eager import context, execute, record
@@ -49,6 +50,9 @@ __all__ = [
     "variable_accessed",
     "write_fingerprint",
 ]
+
+# AutoGraph converts whatever a user's function calls. In this package it has nothing to convert.
+autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("tf_dtensor_rewrite"),)
 
 EagerTensor = ops.EagerTensor
 ANONYMOUS: str = context.anonymous_name()

@@ -18,6 +18,7 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import BRANCHES
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX, EXCHANGE, Effect, effect
 from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh
+from tf_dtensor_rewrite.layouts.devices import is_local
 
 HOST = ""
 """Stands for the device of a value that lies outside every mesh."""
@@ -160,29 +161,37 @@ class _Unroller:
         mesh = routing.layout.mesh
         made: dict[Hashable, Value] = {}
         results = {}
-        for receiver in mesh.local:
-            device = mesh.devices[receiver]
+        for receiver, device in enumerate(mesh.devices):
             needs = []
             for sender, piece in routing.transfers(receiver):
                 holder = routing.sources[piece.operand][0].mesh.devices[sender]
-                needs.append((holder, self.on(node.inputs[piece.operand], holder), piece))
+                operand = node.inputs[piece.operand]
+                if is_local(holder):
+                    needs.append((holder, self.on(operand, holder), piece))
+                elif is_local(device):
+                    needs.append((holder, operand, piece))  # Only its type is known here.
             key = tuple(need[1:] for need in needs) if self.backend.shares_replicas else device
+            if not is_local(device):
+                for need in needs:
+                    self.fetch(*need, device, routing)
+                continue
             if key not in made:
-                made[key] = self.receive(node, routing, device, needs)
+                parts = [(self.fetch(*need, device, routing), need[2].target) for need in needs]
+                like = node.output if routing.crosses_meshes else self.on(node.inputs[0], device)
+                box = everything(node.output.sizes)
+                made[key] = assemble(self.b.on(device), parts, box, like, routing.fill)
             results[device] = made[key]
         return results
 
-    def receive(
-        self, node: Node, routing: Routing, device: str, needs: Sequence[tuple[str, Value, Piece]]
+    def fetch(
+        self, holder: str, block: Value, piece: Piece, device: str, routing: Routing
     ) -> Value:
-        b, crosses, parts = self.b, routing.crosses_meshes, []
-        for holder, block, (_, source, target) in needs:
-            value = cut(b.on(holder), block, {d: r for d, r in enumerate(source) if r is not None})
-            if holder != device:
-                value = self.backend.move(b, value, holder, device, crosses)
-            parts.append((value, target))
-        like = node.output if crosses else self.on(node.inputs[0], device)
-        return assemble(b.on(device), parts, everything(node.output.sizes), like, routing.fill)
+        """Brings a piece of one device's block to another. Either may be in another process."""
+        b = self.b.on(holder) if is_local(holder) else Builder()
+        value = cut(b, block, {d: r for d, r in enumerate(piece.source) if r is not None})
+        if holder == device:
+            return value
+        return self.backend.move(self.b, value, holder, device, routing.crosses_meshes)
 
     def control_flow(self, node: Node) -> None:
         regions = tuple(lower_collectives(region, self.backend) for region in node.regions)

@@ -44,10 +44,11 @@ class Executable:
         captures: Sequence[Any],
         shapes: Sequence[Shape | None],
         config: Config,
+        backend: LocalBackend | None = None,
     ) -> None:
         for mesh in program.meshes():
             mesh.check_runnable()
-        backend = pipeline.backend_for(program, config)
+        backend = backend or pipeline.backend_for(program, config)
         graph = pipeline.finish(program, backend, config)
         # Called by name and without options, a function is not run through Grappler.
         functions = export_functions(graph, f"__partitioned_{next(_serial)}_")
@@ -90,7 +91,7 @@ class Executable:
         )
         with self._lock:
             try:
-                outputs = tf_private.run_op(self._name, inputs, (), self._output_count)
+                outputs = self._launch(self._name, inputs, self._output_count)
             except tf.errors.OpError:
                 self._reconcile_replicas()
                 raise
@@ -100,6 +101,9 @@ class Executable:
             else _measured(get(outputs), result, spec)
             for spec, get, result in self._results
         ]
+
+    def _launch(self, name: str, inputs: Sequence[Any], outputs: int) -> list[tf.Tensor]:
+        return tf_private.run_op(name, inputs, (), outputs)
 
     def _reconcile_replicas(self) -> None:
         """After a failed call, some replicas of a variable may have been updated and others not."""
