@@ -1,4 +1,4 @@
-"""Ranks, scans, diagonals and a decoder's cache work along a sharded dimension without gathering."""
+"""Ranks, scans, diagonals and a decoder's cache work along a sharded dimension."""
 
 import numpy as np
 import pytest

@@ -125,7 +125,11 @@ def test_a_box_and_its_gradient_agree_with_tensorflow(config, x, mesh, data):
         (lambda a, i: a[1:, i], "x", 1 / 6),
         (lambda a, i: a[::-1], "x-", 4),
         (lambda a, i: a[5], "-", 1),
+        (lambda a, i: a[-i], "-", 2 * 3 / 4),
+        (lambda a, i: a[i, 2:], "-", 2 * 3 / 4 * 4 / 6),
         (grad(lambda a, i: a[::2]), "x-", 0),
+        (grad(lambda a, i: a[:, i]), "x-", 0),
+        (grad(lambda a, i: tf.slice(a, [0, i], [16, 2])), "x-", 0),
     ],
 )
 def test_a_slice_stays_sharded_and_moves_only_what_changes_owner(fn, out, rows):
@@ -135,6 +139,13 @@ def test_a_slice_stays_sharded_and_moves_only_what_changes_owner(fn, out, rows):
 def test_a_cut_at_run_time_gathers_only_that_dimension():
     program = compare(lambda a, i: a[i:, 1:], T((8, 8), "xy"), index(3), mesh=XY, out="-y")
     assert [c.axes for c in program.collectives if c.kind == "all_gather"] == [("x",)]
+
+
+def test_assigning_to_a_row_chosen_at_run_time_does_not_gather_the_variable():
+    inputs = T((16, 6), "x-", variable=True), index(-3), T((6,))
+    program = compare(lambda w, i, row: w[i].assign(row), *inputs, tol=0)
+    assert program.bytes_per_device <= 2 * ROW
+    assert not program.fallbacks
 
 
 def test_a_layout_flows_back_through_a_slice():

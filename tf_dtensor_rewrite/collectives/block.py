@@ -70,9 +70,8 @@ def cut(b: Builder, value: Value, ranges: dict[int, range]) -> Value:
         return value
     if all(r.step == 1 for r in ranges.values()):
         begin = [ranges[d].start if ranges.get(d) else 0 for d in range(value.rank)]
-        return b.Slice(
-            value, begin, [len(ranges[d]) if d in ranges else -1 for d in range(value.rank)]
-        )
+        sizes = [len(ranges[d]) if d in ranges else -1 for d in range(value.rank)]
+        return b.Slice(value, *_indices([begin, sizes]))
     bounds, masks = strided_bounds(ranges, value.rank)
     return b.StridedSlice(value, *bounds, **masks)
 
@@ -84,7 +83,13 @@ def strided_bounds(ranges: Mapping[int, range], rank: int) -> tuple[list[Any], d
     # A backward range that ends at index 0 stops at -1, which TensorFlow counts from the end.
     to_start = sum(1 << dim for dim, r in enumerate(taken) if r.stop < 0)
     bounds = [[r.start for r in taken], [r.stop for r in taken], [r.step for r in taken]]
-    return bounds, {"begin_mask": whole, "end_mask": whole | to_start}
+    return list(_indices(bounds)), {"begin_mask": whole, "end_mask": whole | to_start}
+
+
+def _indices(vectors: list[list[int]]) -> np.ndarray:
+    """Index vectors of one dtype, which is int32 unless a dimension is too long for it."""
+    table = np.array(vectors, np.int64)
+    return table if np.abs(table).max(initial=0) >= 2**31 else table.astype(np.int32)
 
 
 def filled(b: Builder, like: Value, sizes: dict[int, int], fill: Any) -> Value:

@@ -85,6 +85,35 @@ def select(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Select
     return _select_strided(tuple(shape), list(zip(*bounds)), attrs)
 
 
+def growth(paddings: Value) -> list[int] | None:
+    """How much a Pad adds to each dimension, if its paddings are those of a Slice's gradient.
+
+    They are `begin` before and `growth - begin` after, so their sum is known even if `begin` is not.
+    """
+
+    def operands(value: Value, op: str) -> Sequence[Value]:
+        return value.node.inputs if value.node and value.node.op == op else ()
+
+    match operands(paddings, "ConcatV2"):
+        case [before, after, axis] if axis.tolist() == 1:
+            match operands(before, "Reshape"), operands(after, "Reshape"):
+                case [begin, _], [rest, _]:
+                    match operands(rest, "Sub"):
+                        case [total, taken] if taken is begin and total.shape == begin.shape:
+                            return total.tolist() if total.rank == 1 else None
+    return None
+
+
+def sliced_shape(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Shape | None:
+    """The shape of a slice, or of a Slice's gradient, as far as it is known."""
+    if op in SLICES:
+        taken = select(op, inputs, attrs)
+        return taken and taken.result_shape
+    if op == "Pad" and (added := growth(inputs[1])) and len(added) == inputs[0].rank:
+        return tuple(None if n is None else n + more for n, more in zip(inputs[0].sizes, added))
+    return None
+
+
 def _select_box(shape: Shape, begin: list[int | None], sizes: list[int | None]) -> Selection:
     if len(begin) != len(shape):
         raise ValueError(f"it has {len(begin)} entries for a tensor of rank {len(shape)}")

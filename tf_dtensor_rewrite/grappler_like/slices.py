@@ -3,7 +3,8 @@
     y = x[..., -6:][:, ::2]; z = y[0:99]      ->      y = z = x[:, 2:8:2]
 
 Ellipses, negative and out-of-range bounds go, a slice of a slice becomes one, and a slice of
-everything none. How a slice is then sharded is in `rules/slices.py`.
+everything none. XLA's dynamic slices become ordinary ones if their starts are constants. How a
+slice is then sharded is in `rules/slices.py`.
 """
 
 import dataclasses
@@ -15,6 +16,8 @@ from tf_dtensor_rewrite.graph.selection import GRADIENT, SLICES, UPDATES, Select
 
 def slices(graph: Graph) -> Graph:
     def visit(b: Builder, node: Node) -> list[Value] | None:
+        if node.op in ("XlaDynamicSlice", "XlaDynamicUpdateSlice"):
+            return _static_xla_slice(b, node)
         if node.op not in {*SLICES, *UPDATES, GRADIENT}:
             return None
         taken = _checked(node)
@@ -36,6 +39,23 @@ def _checked(node: Node) -> Selection | None:
         return select(node.op, node.inputs, node.attrs)
     except ValueError as error:
         raise ValueError(f"The slice in {node.origin} is not valid: {error}.") from None
+
+
+def _static_xla_slice(b: Builder, node: Node) -> list[Value] | None:
+    x, is_update = node.inputs[0], node.op == "XlaDynamicUpdateSlice"
+    part, starts = node.inputs[1:] if is_update else (node.output, node.inputs[1])
+    if starts.const is None or not (x.is_static and part.is_static and x.rank == starts.size):
+        return None
+    cuts = {}
+    for dim, (start, size, count) in enumerate(zip(starts.tolist(), x.sizes, part.sizes)):
+        if count > size:
+            return None
+        start = min(max(start, 0), size - count)  # XLA moves a slice until it fits.
+        cuts[dim] = range(start, start + count)
+    bounds, masks = strided_bounds(cuts, x.rank)
+    if is_update:
+        return [b.TensorStridedSliceUpdate(x, *bounds, part, **masks)]
+    return [b.StridedSlice(x, *bounds, **masks)]
 
 
 def _composed(inner: Selection, outer: Selection) -> Selection:

@@ -165,10 +165,12 @@ def _paddings(node: Node) -> dict[int, tuple[int, int]] | None:
 
 
 @rule("Pad PadV2")
-def pad(node: Node) -> Rule | None:
-    if (paddings := _paddings(node)) is None:
-        return None
+def pad(node: Node) -> Rule:
     shape = node.inputs[0].sizes
+    if (paddings := _paddings(node)) is None:
+        # At run time, a dimension that keeps its size can only have been left alone.
+        sizes = enumerate(zip(shape, node.output.sizes))
+        return _movement(node, [0], [d for d, (a, b) in sizes if a is None or a != b], None)
 
     def move(site: Site) -> Value:
         b, moves = site.b, {d: [_shifted(shape[d], before)] for d, (before, _) in paddings.items()}

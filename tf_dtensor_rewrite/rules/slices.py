@@ -1,11 +1,12 @@
 """Slices, their gradient, and updates of a slice.
 
 TensorFlow's kernel runs on the blocks unless a sharded dimension is cut. A static cut is then an
-exchange. A dimension that is cut at run time is the only one gathered.
+exchange, and one index that comes at run time a lookup. Any other cut at run time gathers its
+dimension, and only that one.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -39,7 +40,9 @@ def take(node: Node) -> Rule | None:
         value = exchange(b, [block], [piece], layout, taken.sizes).value
         return _regroup(b, value, taken.dropped, taken.added)
 
-    def in_two_steps(b: Builder, node: Node, x: Value, *bounds: Value) -> Value:
+    def in_steps(b: Builder, node: Node, x: Value, *bounds: Value) -> Value:
+        if found := _looked_up(b, node, taken, x, bounds):
+            return b.StridedSlice(found.items, *found.bounds, **_masks(node))
         if node.op != "Slice":
             (late, late_masks), (static, masks) = _split(b, node, taken, bounds)
             return b.StridedSlice(b.StridedSlice(x, *late, **late_masks), *static, **masks)
@@ -51,9 +54,8 @@ def take(node: Node) -> Rule | None:
         return b.StridedSlice(b.Slice(x, begin, size), *static, **masks)
 
     mapping = f"{letters(len(taken.shape))}->{_slice_term(taken)}"
-    return Rule(
-        mapping, reduction=None, linear=(0,), lower=lower, decompose=in_two_steps, **_mixed(taken)
-    )
+    steps = _steps(taken, _lookups(node, taken))
+    return Rule(mapping, reduction=None, linear=(0,), lower=lower, decompose=in_steps, **steps)
 
 
 @rule("StridedSliceGrad")
@@ -76,7 +78,7 @@ def gradient(node: Node) -> Rule | None:
         piece = Piece(0, everything(taken.sizes), _box(taken))
         return exchange(b, [block], [piece], layout, taken.shape).value
 
-    def in_two_steps(b: Builder, node: Node, shape: Value, *operands: Value) -> Value:
+    def in_steps(b: Builder, node: Node, shape: Value, *operands: Value) -> Value:
         *bounds, dy = operands
         (late, late_masks), (static, masks) = _split(b, node, taken, bounds)
         dy = b.StridedSliceGrad(_shape_between(b, taken, dy), *static, dy, **masks)
@@ -85,7 +87,7 @@ def gradient(node: Node) -> Rule | None:
     mapping = f"*,*,*,*,{_slice_term(taken)}->{letters(len(taken.shape))}"
     if unsure:
         return Rule(mapping, whole=_spell({*unsure, *taken.cuts, *taken.late}), lower=lower)
-    return Rule(mapping, lower=lower, decompose=in_two_steps, **_mixed(taken))
+    return Rule(mapping, lower=lower, decompose=in_steps, **_steps(taken))
 
 
 @rule("TensorStridedSliceUpdate ResourceStridedSliceAssign")
@@ -97,7 +99,8 @@ def update(node: Node) -> Rule | None:
     for place, size in enumerate(reversed(given), 1):
         dim = taken.result[-place] if place <= len(taken.result) else None
         wanted = 1 if dim is None else taken.sizes[dim]
-        term = (LETTERS[dim] if dim is not None and size == wanted else "_") + term
+        is_shared = dim is not None and dim not in taken.late and size == wanted
+        term = (LETTERS[dim or 0] if is_shared else "_") + term
         if size != 1 and (size != wanted or size is None) and dim not in taken.late:
             unsure.add(dim)
     if None in unsure:
@@ -111,8 +114,12 @@ def update(node: Node) -> Rule | None:
         pieces = [Piece(0, kept, kept), Piece(1, everything(taken.sizes), _box(taken))]
         return exchange(site.b, [old, new], pieces, old.layout, taken.shape).value
 
-    def in_two_steps(b: Builder, node: Node, x: Value, *operands: Value) -> Value:
+    def in_steps(b: Builder, node: Node, x: Value, *operands: Value) -> Value:
         *bounds, new = operands
+        if found := _looked_up(b, node, taken, x, bounds):
+            items = b.TensorStridedSliceUpdate(found.items, *found.bounds, new, **_masks(node))
+            places = b.iota(x.sizes[found.dim], found.dim, x.rank, found.index.dtype)
+            return b.SelectV2(b.Equal(places, found.index), items, x)
         (late, late_masks), (static, masks) = _split(b, node, taken, bounds)
         part = b.StridedSlice(x, *late, **late_masks)
         part = b.TensorStridedSliceUpdate(part, *static, new, **masks)
@@ -123,9 +130,8 @@ def update(node: Node) -> Rule | None:
     if any(taken.shape[dim] is not None for dim in unsure):
         return Rule(mapping, whole=_spell({*unsure, *taken.cuts, *taken.late}))
     if node.op == "ResourceStridedSliceAssign":
-        awkward = _spell(taken.cuts)
-        return Rule(mapping, whole=_spell(taken.late), awkward=awkward, decompose=_assign_update)
-    return Rule(mapping, lower=lower, decompose=in_two_steps, **_mixed(taken))
+        return Rule(mapping, awkward=_spell({*taken.cuts, *taken.late}), decompose=_assign_update)
+    return Rule(mapping, lower=lower, decompose=in_steps, **_steps(taken, _lookups(node, taken)))
 
 
 def _assign_update(b: Builder, node: Node, handle: Value, *operands: Value) -> list[Value]:
@@ -158,9 +164,37 @@ def _with_entries(b: Builder, vector: Value, changes: Mapping[int, int]) -> Valu
     return b.Pack([entry if n is None else n for n, entry in zip(entries, late)])
 
 
-def _mixed(taken: Selection) -> dict[str, Any]:
-    """With both kinds of cut, the op is taken apart if one of the static ones is sharded."""
-    return {"whole": _spell(taken.late), "awkward": _spell(taken.cuts) if taken.late else ""}
+def _steps(taken: Selection, lookups: Sequence[int] = ()) -> dict[str, Any]:
+    """An op with cuts at run time is taken apart if a lookup or a static cut is sharded."""
+    awkward = _spell({*lookups, *taken.cuts}) if taken.late else ""
+    return {"whole": _spell(set(taken.late) - set(lookups)), "awkward": awkward}
+
+
+def _lookups(node: Node, taken: Selection) -> list[int]:
+    """The dimensions from which one index is taken that comes at run time."""
+    dims = [dim for dim in taken.dropped if dim in taken.late and taken.shape[dim]]
+    return [dim for dim in dims if (known_entries(node.inputs[3]) or ())[taken.entries[dim]] == 1]
+
+
+class _Lookup(NamedTuple):
+    """The items at one index of a dimension, and the bounds that take the slice from those."""
+
+    dim: int
+    index: Value
+    items: Value
+    bounds: Sequence[Value]
+
+
+def _looked_up(
+    b: Builder, node: Node, taken: Selection, x: Value, bounds: Sequence[Value]
+) -> _Lookup | None:
+    if (dim := next(iter(_lookups(node, taken)), None)) is None:
+        return None
+    begin, entry = bounds[0], taken.entries[dim]
+    index = b.Slice(begin, [entry], [1])
+    index = b.SelectV2(b.Less(index, 0), b.AddV2(index, x.sizes[dim]), index)
+    first = _with_entries(b, begin, {entry: 0})
+    return _Lookup(dim, index, b.GatherV2(x, index, dim), (first, *bounds[1:]))
 
 
 def _split(

@@ -119,9 +119,7 @@ for kind, name in {"Sum": "sum", "Mean": "mean", "SqrtN": "sqrt_n"}.items():
     sample(f"{op}WithNumSegments", lambda *a, f=reduce: f(*a, num_segments=6), A, IDS, SORTED)
     sample(
         f"{op}Grad",
-        lambda a, g, i, s, f=getattr(R, f"{op}Grad"): (
-            a * f(grad=g, indices=i, segment_ids=s, output_dim0=7)
-        ),
+        lambda a, *operands, op=op: a * raw(f"{op}Grad", *operands, 7),
         A,
         UPDATES,
         IDS,

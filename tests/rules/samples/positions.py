@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from tests.oracle import T
-from tests.rules.samples import sample
+from tests.rules.samples import raw, sample
 
 R = tf.raw_ops
 A, CUBE, TIES = T((7, 6)), T((3, 5, 7)), T((5, 23), dtype="int32", high=4)
@@ -23,8 +23,8 @@ for op, side in (("LowerBound", "left"), ("UpperBound", "right")):
 for op in ("Cumsum", "Cumprod", "CumulativeLogsumexp"):
     sample(
         op,
-        lambda a, f=getattr(R, op): [
-            f(x=a, axis=axis, exclusive=exclusive, reverse=reverse)
+        lambda a, op=op: [
+            raw(op, a, axis, exclusive=exclusive, reverse=reverse)
             for axis, exclusive, reverse in [(0, False, False), (1, True, True), (-2, False, True)]
         ],
         A,
