@@ -1,5 +1,9 @@
 """What needs neither a TPU nor jaxlib: meshes, variables, the traced graph, and refusals."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,8 +12,10 @@ import tf_dtensor_rewrite as dr
 from tests.oracle import T, assert_holds, compare, layout
 from tests.tpu import bridge
 from tests.tpu.simulator import tpu_strategy
-from tf_dtensor_rewrite.graph import Value
+from tf_dtensor_rewrite.graph import Builder, Graph, Value, attrs, ops
 from tf_dtensor_rewrite.graph.importer import import_graph
+from tf_dtensor_rewrite.grappler_like.tpu.kernels import NOT_BRIDGED
+from tf_dtensor_rewrite.grappler_like.tpu.replicate import strategy_run
 
 
 def lower(fn, mesh, dtype=tf.float32, config=None):
@@ -61,6 +67,17 @@ def test_the_graph_def_holds_one_strategy_run(mesh, fn):
         tf.graph_util.import_graph_def(graph_def)
 
 
+@pytest.mark.tpu
+def test_xlas_kernels_are_known_before_any_op_has_run():
+    script = """
+from tf_dtensor_rewrite.graph import tf_private
+assert any(kernel.device_type == "XLA_CPU_JIT" for kernel in tf_private.kernels_of("Sin"))
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, timeout=240, cwd=Path(__file__).parents[2]
+    )
+
+
 def test_the_replicas_function_does_not_grow_with_the_mesh():
     def size(count):
         mesh = dr.Mesh({"x": 1, "y": count}, strategy=tpu_strategy(range(count)))
@@ -92,12 +109,39 @@ def test_the_bridge_takes_a_graph_that_the_host_shares(mesh):
         (lambda x: tf.py_function(abs, [x], x.dtype), tf.float32, "EagerPyFunc has no TPU kernel"),
         (lambda x: tf.linalg.logm(x[:, :6]), tf.complex64, "MatrixLogarithm has no TPU kernel"),
         (lambda x: tf.raw_ops.Add(x=x, y=x), tf.string, "Add has no TPU kernel for string"),
-        (lambda x: tf.map_fn(lambda row: tf.math.special.dawsn(row), x), tf.float32, "Dawsn has no TPU"),
+        (
+            lambda x: tf.map_fn(lambda row: tf.math.special.dawsn(row), x),
+            tf.float32,
+            "Dawsn has no TPU",
+        ),
     ],
 )
 def test_an_op_without_a_kernel_is_refused_with_its_line(mesh, fn, dtype, message):
     with pytest.raises(ValueError, match=rf"test_lowering\.py:\d+ .*{message}"):
         lower(fn, mesh, dtype)
+
+
+@pytest.mark.tpu
+@pytest.mark.parametrize("op", NOT_BRIDGED)
+def test_an_op_is_listed_as_rejected_only_if_the_bridge_rejects_it(mesh, op):
+    signature, replica = ops.op_def(op), Graph()
+    guesses = {"list(int)": (1, 1, 1, 1), "string": "SAME"}
+    given = {attr.name: guesses.get(attr.type) or simplest_dtype(attr) for attr in signature.attr}
+    given |= attrs.defaults(op)
+    for dtype in (dtype for arg in signature.input_arg for dtype in ops.arg_dtypes(arg, given)):
+        is_variable = dtype == tf.resource
+        replica.params.append(
+            Value(dtype, (2, 2), tf.float32) if is_variable else Value(dtype, None)
+        )
+    replica.results = [Value(dtype, None) for dtype in ops.output_dtypes(op, given)]
+    replica.targets = [Builder(replica.nodes).add(op, replica.params, given, replica.results)]
+    with pytest.raises(tf.errors.OpError, match=f"{op}' op isn't compilable"):
+        bridge.clustered(strategy_run(replica, mesh, "probe"))
+
+
+def simplest_dtype(attr):
+    allowed = attr.allowed_values.list.type
+    return tf.float32 if not allowed or tf.float32.as_datatype_enum in allowed else tf.int32
 
 
 def test_complex128_is_refused_where_tensorflow_knows_the_tpu(mesh):

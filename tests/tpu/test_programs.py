@@ -136,6 +136,22 @@ def test_slices_are_assigned(tpu, mesh):
     compare(assign, x, v, T((), dtype="int32", value=4), mesh=mesh, tol=0)
 
 
+@pytest.mark.parametrize("spec", ["yx", "--"])
+def test_a_variable_is_read_and_updated_by_index(tpu, mesh, spec):
+    def update(v, rows, amounts):
+        points = tf.stack([rows, rows + 1], 1)
+        v.scatter_add(tf.IndexedSlices(amounts, rows))
+        v.scatter_sub(tf.IndexedSlices(2 * amounts, rows[::-1]))
+        v.scatter_nd_add(points, amounts[:, 0])
+        v.scatter_nd_sub(points, amounts[:, 1])
+        v.scatter_nd_update(points[:1], amounts[:1, 2])
+        v[1:3, 0].assign(5.0)
+        return v.gather_nd(points), v.sparse_read(rows)
+
+    rows = T((3,), dtype="int32", value=[4, 0, 4])
+    compare(update, T((5, 6), spec, variable=True), rows, T((3, 6), "-x"), mesh=mesh)
+
+
 def test_a_scan_fills_a_tensor_array(tpu, mesh):
     compare(lambda x: tf.scan(lambda a, b: a * 0.5 + b, x), T((3, 5, 6), "-xy"), mesh=mesh)
 
@@ -178,7 +194,9 @@ def test_replicas_agree_on_a_stateful_draw(tpu, mesh):
     assert len(np.unique([first.numpy(), noisy(x).numpy()])) == 24
 
 
-def test_an_index_out_of_range_is_clamped_as_the_manual_says(tpu, mesh):
+@pytest.mark.parametrize(("spec", "scale"), [("-y", 1), ("y-", 0)])
+def test_an_index_out_of_range_gives_what_the_manual_says(tpu, mesh, spec, scale):
     table = T((8, 4)).array()
     gather = dr.function(lambda table, ids: tf.gather(table, ids))
-    assert_holds(gather(dr.shard(table, layout("-y", mesh)), np.array([1, 9])), table[[1, 7]])
+    rows = gather(dr.shard(table, layout(spec, mesh)), np.array([1, 9]))
+    assert_holds(rows, np.stack([table[1], scale * table[7]]))

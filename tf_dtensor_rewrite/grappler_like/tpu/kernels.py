@@ -14,9 +14,15 @@ from tf_dtensor_rewrite.grappler_like.tpu.stages import CHECKS, cores_of, uses_h
 from tf_dtensor_rewrite.grappler_like.tpu.substitutes import substitute
 from tf_dtensor_rewrite.layouts.replicas import strategy_of
 
+NOT_BRIDGED = """
+    BesselI0 BesselI1 Bincount DenseBincount EuclideanNorm LogMatrixDeterminant MatrixDeterminant
+    MatrixDiagPartV2 MatrixDiagV2 MaxPoolGradGradV2 MaxPoolGradV2 MaxPoolV2 RandomGammaGrad
+    ResourceApplyAdaMax ResourceApplyAdadelta ResourceApplyAdagradDA ResourceApplyAddSign
+    ResourceApplyPowerSign ResourceApplyProximalGradientDescent ResourceScatterDiv
+    ResourceScatterMax ResourceScatterMin ResourceScatterMul Reverse UniqueV2 UnravelIndex""".split()
+"""XLA has kernels for these ops, but the bridge that stands before it on a TPU turns them away."""
+
 _MOVES = {*abstract.KINDS, abstract.ALL_SCATTER}
-# XLA has kernels for these, but the bridge that stands before it on a TPU turns them away.
-_NOT_BRIDGED = {"MaxPoolV2", "MaxPoolGradV2", "MaxPoolGradGradV2", "RandomGammaGrad"}
 _ON_A_CPU = "Run it outside the function, or on a CPU mesh by way of dr.copy_to_mesh."
 
 
@@ -51,7 +57,7 @@ def _problems(node: Node) -> Iterator[str]:
 
 def _missing_kernel(op: str, attrs: dict[str, Any]) -> Iterator[str]:
     misfits = [_misfits(constraints, attrs) for constraints in _kernels(op)]
-    if not misfits or op in _NOT_BRIDGED:
+    if not misfits or op in NOT_BRIDGED:
         yield f"{op} has no TPU kernel. {_ON_A_CPU}"
     elif all(misfits):
         yield f"{op} has no TPU kernel for {min(misfits, key=len)[0].name}. Use another dtype."

@@ -15,6 +15,9 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ir import BRANCHES
 from tf_dtensor_rewrite.grappler_like.prune import prune
 
+_Substitute = Callable[..., Value | None]
+"""Builds an op's result, if it has one, from a builder, the node and its operands."""
+
 
 def substitute(program: Graph) -> Graph:
     """A copy of the program, without those ops on its TPU meshes."""
@@ -24,19 +27,21 @@ def substitute(program: Graph) -> Graph:
 def _substitute(b: Builder, node: Node) -> list[Value] | None:
     if node.op not in _SUBSTITUTES or node.once or not _is_on_tpu(node):
         return None
-    outputs = _SUBSTITUTES[node.op](b, node)
-    for new, old in zip(outputs, node.outputs):
-        new.layout = old.layout
-    return outputs
+    if node.op == "EnsureShape" and not node.inputs[0].is_static:
+        return None
+    if (result := _SUBSTITUTES[node.op](b, node, *node.inputs)) is None:
+        return []
+    result.layout = node.output.layout
+    return [result]
 
 
 def _is_on_tpu(node: Node) -> bool:
     return node.mesh is not None and node.mesh.device_type == "TPU"
 
 
-def _update_slice(b: Builder, node: Node) -> list[Value]:
+def _update_slice(b: Builder, node: Node, old: Value, *operands: Value) -> Value:
     """A slice's gradient puts values in their places, and ones there to tell which they are."""
-    old, *bounds, new = node.inputs
+    *bounds, new = operands
     masks = {name: mask for name, mask in node.attrs.items() if name.endswith("_mask")}
     whole = b.cast(b.shape(old), bounds[0].dtype)
     part = b.shape(b.StridedSlice(old, *bounds, **masks))
@@ -44,13 +49,43 @@ def _update_slice(b: Builder, node: Node) -> list[Value]:
         b.StridedSliceGrad(whole, *bounds, b.BroadcastTo(value, part), **masks)
         for value in (b.reshape(new, new.sizes[-part.size :] if part.size else ()), b.const(1))
     )
-    return [b.SelectV2(b.Equal(marks, 1), spread, old)]
+    return b.SelectV2(b.Equal(marks, 1), spread, old)
 
 
-_SUBSTITUTES: dict[str, Callable[[Builder, Node], list[Value]]] = {
+def _plain(op: str) -> _Substitute:
+    return lambda b, node, *operands: b.op(op, *operands)
+
+
+def _on_variable(compute: _Substitute) -> _Substitute:
+    """Reads the variable and computes on its value. An op without a result stores that."""
+
+    def substitute(b: Builder, node: Node, handle: Value, *operands: Value) -> Value | None:
+        result = compute(b, node, b.ReadVariableOp(handle, dtype=handle.content), *operands)
+        if node.outputs:
+            return result
+        b.AssignVariableOp(handle, result)
+        return None
+
+    return substitute
+
+
+def _subtract_rows(b: Builder, node: Node, old: Value, rows: Value, amounts: Value) -> Value:
+    shape = b.concat([b.shape(rows), b.const(list(old.sizes[1:]))], 0)
+    return b.TensorScatterSub(old, b.ExpandDims(rows, -1), b.BroadcastTo(amounts, shape))
+
+
+_SUBSTITUTES: dict[str, _Substitute] = {
+    "DisableCopyOnRead": lambda b, node, handle: None,
+    "EnsureShape": lambda b, node, x: b.Identity(x),
+    "MatrixDiagPart": lambda b, node, x: b.MatrixDiagPartV3(x, 0, 0),
+    "ResourceGatherNd": _on_variable(_plain("GatherNd")),
+    "ResourceScatterNdAdd": _on_variable(_plain("TensorScatterAdd")),
+    "ResourceScatterNdSub": _on_variable(_plain("TensorScatterSub")),
+    "ResourceScatterNdUpdate": _on_variable(_plain("TensorScatterUpdate")),
+    "ResourceScatterSub": _on_variable(_subtract_rows),
+    "ResourceStridedSliceAssign": _on_variable(_update_slice),
+    "Snapshot": _plain("Identity"),
     "TensorStridedSliceUpdate": _update_slice,
-    "MatrixDiagPart": lambda b, node: [b.MatrixDiagPartV3(node.inputs[0], 0, 0)],
-    "DisableCopyOnRead": lambda b, node: [],
 }
 
 
