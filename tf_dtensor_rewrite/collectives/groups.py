@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import MeshError
-from tf_dtensor_rewrite.layouts.devices import is_local, rank_key
+from tf_dtensor_rewrite.layouts.devices import is_gpu, is_local, rank_key
 
 GREETING_KEY, ROLL_CALL_KEY = 1, 2
 FIRST_SHARED_KEY = 1 << 30
@@ -40,7 +40,7 @@ def ranked(devices: Iterable[str]) -> tuple[str, ...]:
 
 def hints(device: str) -> dict[str, Any]:
     """Asks for NCCL on a GPU. A TensorFlow that lacks it falls back on its own ring."""
-    return {"communication_hint": "nccl"} if ":GPU:" in device else {}
+    return {"communication_hint": "nccl"} if is_gpu(device) else {}
 
 
 class Instances:

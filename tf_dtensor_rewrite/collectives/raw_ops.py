@@ -16,7 +16,7 @@ from tf_dtensor_rewrite.collectives.groups import (
 from tf_dtensor_rewrite.collectives.links import Link
 from tf_dtensor_rewrite.collectives.local import Group, LocalBackend, PerDevice, combine
 from tf_dtensor_rewrite.graph import Builder, Value
-from tf_dtensor_rewrite.layouts.devices import host_of, is_local
+from tf_dtensor_rewrite.layouts.devices import host_of, is_gpu, is_local
 
 _REDUCIBLE = (tf.bfloat16, tf.float16, tf.float32, tf.float64, tf.int32, tf.int64)
 
@@ -46,7 +46,7 @@ class RawOpsBackend(LocalBackend):
             return {d: b.on(d).Bitcast(value, type=dtype) for d, value in sums.items()}
         if _travels(group) and dtype in _REDUCIBLE:
             # A GPU keeps int32 in host memory, out of NCCL's reach.
-            wide = tf.int64 if dtype == tf.int32 and hints(group.devices[0]) else dtype
+            wide = tf.int64 if dtype == tf.int32 and is_gpu(group.devices[0]) else dtype
             terms = Group(
                 group.devices, {d: b.on(d).cast(v, wide) for d, v in group.values.items()}
             )
@@ -84,7 +84,7 @@ class RawOpsBackend(LocalBackend):
         if not (is_local(sender) and is_local(receiver)):
             link = Link(host_of(sender), host_of(receiver), self.instances, self._broadcasts)
             return link.carry(b, value)
-        if value.dtype == tf.string and (hints(sender) or hints(receiver)):
+        if value.dtype == tf.string and (is_gpu(sender) or is_gpu(receiver)):
             return value  # A GPU's strings stay on its host.
         return self.send(b, value, sender, receiver)
 

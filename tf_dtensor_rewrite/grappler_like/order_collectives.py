@@ -8,10 +8,9 @@ its own graph. There a collective moves into a function, which has no frame, and
 take turns.
 """
 
-from tf_dtensor_rewrite.collectives.groups import hints
 from tf_dtensor_rewrite.graph import Builder, Graph, Node
 from tf_dtensor_rewrite.graph.ir import LOOPS
-from tf_dtensor_rewrite.layouts.devices import cluster_hosts
+from tf_dtensor_rewrite.layouts.devices import cluster_hosts, is_gpu
 
 
 def order_collectives(graph: Graph, in_loop: bool = False) -> Graph:
@@ -20,7 +19,7 @@ def order_collectives(graph: Graph, in_loop: bool = False) -> Graph:
         collectives = [n for n in Graph(nodes=[node]).walk() if n.op.startswith("Collective")]
         if not collectives:
             continue
-        gpus = list(dict.fromkeys(n.device for n in collectives if hints(n.device)))
+        gpus = list(dict.fromkeys(n.device for n in collectives if is_gpu(n.device)))
         waits = [latest[gpu] for gpu in gpus if gpu in latest]
         node.controls = tuple(dict.fromkeys([*node.controls, *waits]))
         latest.update(dict.fromkeys(gpus, node))

@@ -15,11 +15,11 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, tf_private
 from tf_dtensor_rewrite.graph import attrs as attr_values
 from tf_dtensor_rewrite.graph.builder import rewrite_nodes
 from tf_dtensor_rewrite.graph.ops import Effect, effect
-from tf_dtensor_rewrite.layouts.devices import host_of
+from tf_dtensor_rewrite.layouts.devices import host_of, is_gpu
 
 
 def place_on_host(graph: Graph) -> Graph:
-    has_gpus = any(":GPU:" in node.device for node in graph.walk())
+    has_gpus = any(is_gpu(node.device) for node in graph.walk())
     return rewrite_nodes(graph, _place) if has_gpus else graph
 
 
@@ -46,7 +46,7 @@ def _as_set(attr: Any) -> set[Any]:
 
 
 def _place(b: Builder, node: Node) -> Sequence[Value] | None:
-    if ":GPU:" not in node.device or node.regions or has_gpu_kernel(node.op, node.attrs):
+    if not is_gpu(node.device) or node.regions or has_gpu_kernel(node.op, node.attrs):
         return None
     gpu, node.device = node.device, host_of(node.device)
     handles = [v for v in dict.fromkeys(node.inputs) if v.is_resource and _fits_gpu(v)]

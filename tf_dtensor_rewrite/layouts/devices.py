@@ -90,6 +90,10 @@ def short_name(device: str) -> str:
     return ("" if job == "localhost" else f"{job}:{task}/") + device.rpartition("device:")[2]
 
 
+def is_gpu(device: str) -> bool:
+    return ":GPU:" in device
+
+
 def is_local(device: str) -> bool:
     """Whether this process drives the device. It drives all TPU cores, also remote ones."""
     return ":TPU:" in device or host_of(device) == own_host()
