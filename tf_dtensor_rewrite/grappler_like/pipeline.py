@@ -24,12 +24,15 @@ from tf_dtensor_rewrite.grappler_like.hoist_invariants import hoist_invariants
 from tf_dtensor_rewrite.grappler_like.inline_calls import inline_calls
 from tf_dtensor_rewrite.grappler_like.lower_collectives import lower_collectives
 from tf_dtensor_rewrite.grappler_like.mixed_precision_reduce import mixed_precision_reduce
+from tf_dtensor_rewrite.grappler_like.order_collectives import order_collectives
 from tf_dtensor_rewrite.grappler_like.order_effects import order_effects
+from tf_dtensor_rewrite.grappler_like.place_on_host import place_on_host
 from tf_dtensor_rewrite.grappler_like.propagate_layouts import propagate_layouts
 from tf_dtensor_rewrite.grappler_like.prune import prune
 from tf_dtensor_rewrite.grappler_like.regather_weights import regather_weights
 from tf_dtensor_rewrite.grappler_like.simplify_arithmetic import simplify_arithmetic
 from tf_dtensor_rewrite.grappler_like.slices import slices
+from tf_dtensor_rewrite.grappler_like.span_processes import span_processes
 from tf_dtensor_rewrite.grappler_like.unflatten_matmuls import unflatten_matmuls
 from tf_dtensor_rewrite.grappler_like.verify_collectives import verify_collectives
 from tf_dtensor_rewrite.grappler_like.verify_layouts import verify_layouts
@@ -76,11 +79,14 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
         graph, job.config.bf16_max_group_size
     ),
     "check_tpu_kernels": lambda graph, job: tpu.check_kernels(graph),
+    "span_processes": lambda graph, job: span_processes(graph),
     "lower_collectives": lambda graph, job: lower_collectives(
         graph, job.backend or backend_for(graph, job.config)
     ),
+    "place_on_host": lambda graph, job: place_on_host(graph),
     "order_effects": lambda graph, job: order_effects(graph),
     "compile_marked": lambda graph, job: compile_marked(graph),
+    "order_collectives": lambda graph, job: order_collectives(graph),
     "cluster_ops_by_policy": lambda graph, job: cluster_ops_by_policy(graph, job.config),
     "fuse": lambda graph, job: fuse(graph),
 }
@@ -106,7 +112,16 @@ PARTITION = (
     "mixed_precision_reduce",
     "check_tpu_kernels",
 )
-FINISH = ("lower_collectives", "prune", "order_effects", "compile_marked", "cluster_ops_by_policy")
+FINISH = (
+    "span_processes",
+    "lower_collectives",
+    "prune",
+    "place_on_host",
+    "order_effects",
+    "order_collectives",
+    "compile_marked",
+    "cluster_ops_by_policy",
+)
 FUSE = ("fuse", "prune")
 
 

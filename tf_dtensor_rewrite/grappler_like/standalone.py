@@ -20,7 +20,7 @@ _CROSSINGS = "handle_cross_cluster_dependencies"
 _IN_PLACE = frozenset(
     {_CROSSINGS, "cluster_ops_by_policy", "mixed_precision_reduce", *pipeline.VERIFY}
 )
-_ON_EDGES = frozenset({"compile_marked", "cluster_ops_by_policy", "fuse"})
+_ON_EDGES = frozenset({"order_collectives", "compile_marked", "cluster_ops_by_policy", "fuse"})
 _ON_MESHES = frozenset({"propagate_layouts", "expand", "lower_collectives"})
 
 
