@@ -10,7 +10,7 @@ from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.graph.tf_private import GraphDef
 from tf_dtensor_rewrite.layouts import Mesh, Shape
-from tf_dtensor_rewrite.report import memory, records, text
+from tf_dtensor_rewrite.report import memory, page, records, text
 from tf_dtensor_rewrite.report.flops import flops
 from tf_dtensor_rewrite.report.records import Collective, Fallback, Placement
 from tf_dtensor_rewrite.report.totals import Devices
@@ -97,6 +97,13 @@ class Program:
 
     def __str__(self) -> str:
         return text.describe(self)
+
+    def to_html(self) -> str:
+        """The plan as one self-contained web page."""
+        return page.render({"Sharding plan": self})
+
+    def _repr_html_(self) -> str:
+        return page.framed(self.to_html())
 
     def __repr__(self) -> str:
         return f"<Program on {', '.join(map(str, self.meshes))}>"

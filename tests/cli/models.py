@@ -1,0 +1,71 @@
+"""Small models to convert, and ways to look at what they become."""
+
+import subprocess
+import sys
+
+import numpy as np
+import tensorflow as tf
+
+MEGATRON = ("--mesh=model=4", "--layout=.*up/kernel=,model", "--layout=.*down/kernel=model,")
+
+
+def normal(*shape, dtype=tf.float32):
+    return tf.cast(np.random.default_rng(shape).normal(size=shape), dtype)
+
+
+class Mlp(tf.Module):
+    """The hidden size of 10 does not divide by four devices."""
+
+    def __init__(self, dtype=tf.float32):
+        self.up = tf.Variable(normal(6, 10, dtype=dtype), name="up/kernel")
+        self.down = tf.Variable(normal(10, 3, dtype=dtype), name="down/kernel")
+        self.bias = tf.Variable(normal(3, dtype=dtype), name="down/bias")
+        self.__call__ = tf.function(self.forward, [tf.TensorSpec([None, 6], dtype, "x")])
+
+    def forward(self, x):
+        hidden = tf.sigmoid(x @ self.up)
+        return {"y": hidden @ self.down + self.bias - 1, "hidden": hidden}
+
+
+def save(model, path, **signatures):
+    tf.saved_model.save(model, str(path), signatures or {"serving_default": model.__call__})
+    return path
+
+
+def signature(path, name="serving_default"):
+    return tf.saved_model.load(str(path)).signatures[name]
+
+
+def assert_same(got, want, tol=1e-5):
+    tf.nest.assert_same_structure(got, want)
+    for mine, theirs in zip(tf.nest.flatten(got), tf.nest.flatten(want)):
+        assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
+        np.testing.assert_allclose(np.float64(mine), np.float64(theirs), tol, tol)
+
+
+def pieces(function):
+    """The device number and the shape of each variable that a signature reads."""
+    handles = [tensor for tensor in function.captured_inputs if tensor.dtype == tf.resource]
+    values = [tf.raw_ops.ReadVariableOp(resource=h, dtype=tf.float32) for h in handles]
+    return sorted((int(h.device.split(":")[-1]), tuple(v.shape)) for h, v in zip(handles, values))
+
+
+def op_types(graph_def):
+    bodies = (graph_def.node, *(function.node_def for function in graph_def.library.function))
+    return [node.op for nodes in bodies for node in nodes]
+
+
+_CLEAN = """
+import sys
+sys.modules["tf_dtensor_rewrite"] = None
+import numpy as np, tensorflow as tf
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * {})
+"""
+
+
+def in_clean_process(code, *args, devices):
+    """Runs code where this package cannot be imported."""
+    command = [sys.executable, "-c", _CLEAN.format(devices) + code, *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr[-3000:]

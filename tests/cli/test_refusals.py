@@ -1,0 +1,136 @@
+"""Bad input gives one message and a failing status, and leaves every file as it was."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.cli.models import MEGATRON, signature
+from tf_dtensor_rewrite.cli import checkpoint, main
+
+X = 'node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }\n'
+
+
+def node(name, op, *inputs):
+    edges = " ".join(f'input: "{each}"' for each in inputs)
+    dtype = 'attr { key: "T" value { type: DT_FLOAT } }'
+    return f'node {{ name: "{name}" op: "{op}" {edges} {dtype} }}\n'
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--mesh=model=four"], "Bad --mesh=model=four"),
+        (["--mesh=a=100000,b=100000"], "at most 4,096"),
+        (["--mesh=a=2@CPU:0-2"], "need 2 devices"),
+        (["--mesh=a=2", "--mesh=b=2"], "same name"),
+        (["--mesh=a=2", "--layout=x"], "REGEX=SPECS"),
+        (["--mesh=a=2", "--layout=*kernel=a,"], "not a regular expression"),
+        (["--mesh=model=2", "--layout=x=modle,"], "Did you mean 'model'"),
+        (["--mesh=a=2", "--layout=x=a,@b"], "No --mesh is named 'b'"),
+        (["--mesh=a=2", "--layout=up/kernel=a"], "has rank 1, but 'up/kernel' has rank 2"),
+        (["--mesh=a=2", "--layout=.*up/kernal=,a"], "Near names: up/kernel"),
+        (["--mesh=a=2", "--layout=.*kernel=,a", "--layout=up.*=a,"], "both match 'up/kernel'"),
+        (["--layout=x=a,"], "no mesh"),
+        ([], "no mesh"),
+        ([*MEGATRON, "--input_shape=y=8,6"], "no input 'y'"),
+        ([*MEGATRON, "--input_shape=x=8,7"], "Only unknown sizes"),
+        ([*MEGATRON, "--input_shape=x=8x6"], "NAME=8,128"),
+        ([*MEGATRON, "--signatures=serving"], "Did you mean 'serving_default'"),
+        ([*MEGATRON, "--uneven=error"], "size 10"),
+        ([*MEGATRON, "--collectives=nccl"], "choose from"),
+        (["--mesh=a=2@GPU:6-7", "--verify"], "lacks the devices"),
+        (["--passes=prun"], "Did you mean 'prune'"),
+        (["--meshh=a=2"], "Unknown command line flag 'meshh'"),
+        (["stray"], "not a flag"),
+        (["--flagfile=missing.flags"], "missing.flags"),
+    ],
+)
+def test_a_bad_flag_is_named(mlp, refusal, flags, words):
+    assert words in refusal(mlp, *flags)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "is empty"),
+        (X[:30], "truncated"),
+        ("a,b\n1,2\n", "another kind of file"),
+        (b"\x89PNG\r\n\x1a\n", "another kind of file"),
+        (X + node("y", "Tanhh", "x"), "Unknown op type 'Tanhh'"),
+        (X + node("y", "AddV2", "x", "z") + node("z", "Tanh", "y"), "cycle"),
+        (X + node("yy", "Tanh", "x"), "Did you mean 'yy'"),
+        ("node { " + 'attr { key: "a" value { func { ' * 5000, "Cannot parse"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_graph_is_explained(tmp_path, refusal, content, words):
+    (source := tmp_path / "in.pbtxt").write_bytes(
+        content if isinstance(content, bytes) else content.encode()
+    )
+    assert words in refusal(source, "--outputs=y", "--mesh=a=2")
+
+
+@pytest.mark.parametrize(
+    "file", ["saved_model.pb", "variables/variables.index", "variables/variables.data-*"]
+)
+@pytest.mark.parametrize("is_missing", [False, True])
+def test_a_damaged_saved_model_is_explained(mlp, tmp_path, refusal, file, is_missing):
+    (path,) = shutil.copytree(mlp, tmp_path / "in").glob(file)
+    path.unlink() if is_missing else path.write_bytes(path.read_bytes()[:100])
+    assert file.split("/")[0] in refusal(tmp_path / "in", *MEGATRON)
+
+
+def test_an_unknown_op_in_a_saved_model_is_named(mlp, tmp_path, refusal):
+    file = shutil.copytree(mlp, tmp_path / "in") / "saved_model.pb"
+    file.write_bytes(file.read_bytes().replace(b"Sigmoid", b"Sigmund"))
+    assert "Unknown op type 'Sigmund'" in refusal(file.parent, *MEGATRON)
+
+
+def test_the_wrong_kind_of_input_is_explained(mlp, tmp_path, refusal):
+    assert "does not exist" in refusal(tmp_path / "nothing", *MEGATRON)
+    assert "give its directory" in refusal(mlp / "saved_model.pb", *MEGATRON)
+    (tmp_path / "in.pbtxt").write_text(X)
+    assert "--outputs=x" in refusal(tmp_path / "in.pbtxt", *MEGATRON)
+
+
+def test_the_input_is_never_replaced(mlp, tmp_path, refusal):
+    source = shutil.copytree(mlp, tmp_path / "models" / "in")
+    (tmp_path / "link").symlink_to(source)
+    for path in (source, source.parent, source / "variables", tmp_path / "link"):
+        for flag in ("--output", "--report", "--dump_dir"):
+            assert "input is never" in refusal(source, *MEGATRON, f"{flag}={path}", "--overwrite")
+
+
+def test_only_overwrite_replaces_and_only_with_a_whole_model(
+    mlp, tmp_path, convert, refusal, monkeypatch
+):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "precious").write_text("old")
+    assert "--overwrite" in refusal(mlp, *MEGATRON)
+
+    def fill_the_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "replace", fill_the_disk)
+        assert "No space" in refusal(mlp, *MEGATRON, "--overwrite")
+    assert signature(convert(mlp, *MEGATRON, "--overwrite"))
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert not (tmp_path / "out" / "precious").exists()
+
+
+def test_a_long_conversion_shows_progress_at_any_path(mlp, tmp_path, convert, monkeypatch):
+    monkeypatch.setattr(main, "_QUIET_SECONDS", 0)
+    source = shutil.copytree(mlp, tmp_path / "modèle un")
+    convert(source, *MEGATRON, "--verify", f"--report={tmp_path}/là bas/plan.html", name="là bas")
+    assert "Partitioning serving_default" in convert.printed.err
+    assert "up/kernel" in (tmp_path / "là bas" / "plan.html").read_text()
+
+
+def test_the_help_is_short_and_has_an_example():
+    command = [sys.executable, "-m", "tf_dtensor_rewrite", "--help"]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert len(text.splitlines()) < 35
+    assert "tf-dtensor-rewrite --input=" in text and "--bf16_max_group_size=8" in text

@@ -1,0 +1,81 @@
+"""Reads and writes the checkpoint of a SavedModel tensor by tensor, to keep memory low."""
+
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.graph.tf_private import TrackableObjectGraph
+
+_SHARD_BYTES = 64 << 20
+_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+def read(model: Path, key: str, dtype: tf.DType) -> tf.Tensor:
+    try:
+        with tf.device("CPU:0"):
+            return tf.raw_ops.RestoreV2(
+                prefix=_prefix(model), tensor_names=[key], shape_and_slices=[""], dtypes=[dtype]
+            )[0]
+    except tf.errors.OpError as error:
+        raise ValueError(
+            f"Cannot read the checkpoint in {model / 'variables'}: it is missing, truncated or "
+            f"corrupt. {gist(error)}"
+        ) from None
+
+
+def keys_by_object(model: Path) -> dict[int, str]:
+    """The key of each variable, by its number, which is the same in the SavedModel's objects."""
+    objects = TrackableObjectGraph.FromString(read(model, _OBJECT_GRAPH, tf.string).numpy())
+    return {i: n.attributes[0].checkpoint_key for i, n in enumerate(objects.nodes) if n.attributes}
+
+
+def dtypes(model: Path) -> dict[str, tf.DType]:
+    """The dtype under each key."""
+    return dict(tf.train.load_checkpoint(_prefix(model)).get_variable_to_dtype_map())
+
+
+def replace(model: Path, tensors: Iterable[tuple[str, tf.Tensor]]) -> None:
+    """Gives a model a new checkpoint. The old one can be read until the last tensor is written."""
+    scratch = model / "variables.new"
+    scratch.mkdir()
+    shards: list[str] = []
+    pending: dict[str, tf.Tensor] = {}
+
+    def flush() -> None:
+        shards.append(str(scratch / f"part-{len(shards)}"))
+        tf.raw_ops.SaveV2(
+            prefix=shards[-1],
+            tensor_names=list(pending),
+            shape_and_slices=[""] * len(pending),
+            tensors=list(pending.values()),
+        )
+        pending.clear()
+
+    with tf.device("CPU:0"):
+        size = 0
+        for key, pending[key] in tensors:
+            size += pending[key].shape.num_elements() * (pending[key].dtype.size or 8)
+            if size >= _SHARD_BYTES:
+                flush()
+                size = 0
+        if pending:
+            flush()
+        shutil.rmtree(model / "variables")
+        tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=shards, destination_prefix=_prefix(model))
+
+
+def gist(error: Exception) -> str:
+    """The first line of one of TensorFlow's errors, without the names of its internals."""
+    text = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", getattr(error, "message", None) or str(error))
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    # An error from inside a function comes last, after the stack of the op that raised it.
+    causes = [line for line in lines if not line.startswith("[[")]
+    is_nested = bool(lines) and lines[0].startswith("Graph execution error")
+    return (causes[-1 if is_nested else 0] if causes else type(error).__name__)[:400]
+
+
+def _prefix(model: Path) -> str:
+    return str(model / "variables" / "variables")

@@ -1,0 +1,105 @@
+"""Takes each entry of a model through the pipeline, with one layout for each weight in all."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from tf_dtensor_rewrite.cli import meshes
+from tf_dtensor_rewrite.cli.boundary import with_whole_tensors
+from tf_dtensor_rewrite.cli.matching import check_sizes_are_known
+from tf_dtensor_rewrite.cli.model import Converted, Entry, Source
+from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.errors import MeshError
+from tf_dtensor_rewrite.graph import Graph
+from tf_dtensor_rewrite.graph.exporter import export_graph
+from tf_dtensor_rewrite.grappler_like import pipeline
+from tf_dtensor_rewrite.grappler_like.assign_meshes import ANNOTATIONS, pinned_layout
+from tf_dtensor_rewrite.layouts import Mesh
+from tf_dtensor_rewrite.report import Program, warn_of_large_gathers
+
+Progress = Callable[[str], None]
+
+
+def plan(
+    entries: Sequence[Entry],
+    given: Sequence[Mesh],
+    config: Config,
+    progress: Progress,
+    *,
+    replicate: bool,
+) -> dict[Entry, Program]:
+    """Partitions each entry, and gives its sources the layouts that they still lack.
+
+    Args:
+        given: The meshes of the flags. The first is the default.
+        replicate: Whether a variable without a layout is replicated, or left as it is.
+    """
+    graphs = {}
+    for entry in entries:
+        progress(f"Simplifying {entry.name}")
+        graphs[entry] = pipeline.simplify(entry.graph(), config)
+    sources = {entry: list(entry.parameters.values()) for entry in entries}
+    default = _default_mesh(given, list(graphs.values()))
+
+    def settle(entry: Entry) -> Graph:
+        """The entry's graph, with the layouts chosen so far."""
+        graph = graphs[entry]
+        for param, source in zip(graph.params, sources[entry]):
+            param.layout = source.layout
+        return meshes.copy_between_meshes(graph, sources[entry]) if given[1:] else graph
+
+    for entry, graph in graphs.items():
+        _check_annotations(graph, sources[entry])
+        meshes.adopt_annotations(graph, sources[entry])
+    programs = {}
+    for entry in entries:
+        progress(f"Partitioning {entry.name}")
+        if replicate:
+            meshes.replicate_variables(settle(entry), sources[entry], default)
+        graph = settle(entry)
+        shapes = [value.shape for value in graph.params + graph.results]
+        graph = pipeline.partition(graph, default, config)
+        warn_of_large_gathers(graph)
+        programs[entry] = Program(graph, functools.partial(export_graph, graph), shapes)
+    return programs
+
+
+def lower(
+    programs: dict[Entry, Program], config: Config, progress: Progress
+) -> dict[Entry, Converted]:
+    """One back end serves all entries, so that no two of their transfers share a key."""
+    together = Graph(nodes=[node for program in programs.values() for node in program.graph.nodes])
+    for mesh in together.meshes():
+        if len(mesh.local) < mesh.size:
+            raise MeshError(
+                f"The graph names {mesh}, but a converted model runs on the devices of one "
+                "process. Annotate it with a mesh of such devices."
+            )
+    backend = pipeline.backend_for(together, config)
+    converted = {}
+    for entry, program in programs.items():
+        progress(f"Lowering {entry.name}")
+        lowered = pipeline.finish(program.graph, backend, config)
+        shapes = [each.shape for each in program.placements if each.role == "result"]
+        sources = list(entry.parameters.values())
+        converted[entry] = with_whole_tensors(lowered, program.graph, backend, sources, shapes)
+    return converted
+
+
+def _default_mesh(given: Sequence[Mesh], graphs: Sequence[Graph]) -> Mesh:
+    found = [*given]
+    for graph in graphs:
+        layouts = [pinned_layout(node) for node in graph.walk() if node.op in ANNOTATIONS]
+        layouts += [value.layout for node in graph.walk() for value in node.outputs]
+        found += graph.meshes() + [layout.mesh for layout in layouts if layout]
+    if not found:
+        raise MeshError(
+            "There is no mesh, in the flags or in the graph. Give one, such as "
+            "--mesh=data=2,model=4, or choose passes that need none with --passes."
+        )
+    return found[0]
+
+
+def _check_annotations(graph: Graph, sources: Sequence[Source]) -> None:
+    for node in graph.walk():
+        if node.op in ANNOTATIONS and (layout := pinned_layout(node)):
+            check_sizes_are_known(layout, node.output.shape, str(node.origin), sources)

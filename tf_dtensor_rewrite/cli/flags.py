@@ -1,0 +1,112 @@
+"""The command's flags, from the command line and from flag files."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from tf_dtensor_rewrite.config import Config
+
+MAX_FLAGFILE_DEPTH = 16
+
+USAGE = """\
+Shards a SavedModel or a GraphDef over devices. Stock TensorFlow runs the result.
+
+Example:
+  tf-dtensor-rewrite --input=saved_model/ --output=sharded/ --mesh=data=2,model=4 \\
+      --layout='.*up/kernel=,model' --layout='.*down/kernel=model,' --report=plan.html --verify
+
+  --input=PATH          A SavedModel's directory, or a GraphDef in binary or text.
+  --output=PATH         Where the result goes. Only --overwrite replaces what is there.
+  --mesh=AXES           As data=2,model=4, or in full NAME:AXES@GPU:0-3. Repeats.
+  --layout=REGEX=SPECS  For the variables and inputs whose whole name matches. Commas part the
+                        dimensions, an empty entry is unsharded, + joins axes, ... is the rest,
+                        and @NAME picks the mesh. Repeats. --layout=auto searches.
+  --input_shape=NAME=8,128  Pins an input's unknown sizes. Repeats.
+  --signatures=A,B      The signatures of a SavedModel to keep. By default, all.
+  --outputs=Y,Z         The tensors and ops of a GraphDef that will be fetched.
+  --report=FILE         Writes the plan as a web page.
+  --verify              Compares the old model with the new on seeded inputs.
+  --passes=A,B          Runs only these passes.
+  --dump_dir=DIR        Writes the graph there after each pass.
+  --flagfile=FILE       Reads flags from a file, one a line.
+  --quiet, --debug      Print neither progress nor the plan; show an error's traceback.
+
+Config: {config}"""
+
+_SETTING = re.compile(r"""(?P<flag>[^=\s]+)[=\s]\s*(?P<quote>['"]?)(?P<value>.*)(?P=quote)""")
+
+
+def parse(argv: Sequence[str]) -> flags.FlagValues:
+    """Fresh values for one run. Raises ValueError for a flag that is unknown or malformed."""
+    values = flags.FlagValues()
+    for define, default, names in (
+        (flags.DEFINE_string, None, "input output report dump_dir"),
+        (flags.DEFINE_multi_string, [], "mesh layout input_shape"),
+        (flags.DEFINE_list, [], "signatures outputs passes"),
+        (flags.DEFINE_bool, False, "overwrite verify quiet debug help"),
+    ):
+        for name in names.split():
+            define(name, default, "", flag_values=values)  # type: ignore[operator]
+    for alias, name in (("h", "help"), ("helpfull", "help"), ("signature", "signatures")):
+        flags.DEFINE_alias(alias, name, flag_values=values)
+    for name, default in _config_defaults().items():
+        by_type = {bool: flags.DEFINE_bool, int: flags.DEFINE_integer, float: flags.DEFINE_float}
+        define = by_type.get(type(default), flags.DEFINE_string)
+        define(name, None, "", flag_values=values)  # type: ignore[operator]
+    try:
+        _, *strays = values(["", *_with_flag_files(argv, depth=0)])
+    except flags.Error as error:
+        raise ValueError(f"{str(error).rstrip('.')}. See --help.") from None
+    if strays:
+        raise ValueError(f"{strays[0][:200]!r} is not a flag. Write --name=value; see --help.")
+    return values
+
+
+def config_of(values: flags.FlagValues, **others: Any) -> Config:
+    given = {name: values[name].value for name in _config_defaults() if values[name].present}
+    return Config(**given, **others)
+
+
+def usage() -> str:
+    shown = [f"--{name}={str(value or '') if value == () else str(value).lower()}"
+             for name, value in _config_defaults().items()]  # fmt: skip
+    rows = [" ".join(shown[start : start + 3]) for start in range(0, len(shown), 3)]
+    return USAGE.format(config="\n        ".join(rows))
+
+
+def _config_defaults() -> dict[str, Any]:
+    """Every field of Config that text can express is a flag."""
+    return {name: v for name, v in dataclasses.asdict(Config()).items() if v is not None}
+
+
+def _with_flag_files(argv: Sequence[str], depth: int) -> Iterator[str]:
+    """Does for --flagfile what absl does, but also takes a byte-order mark, quotes and remarks."""
+    args = iter(argv)
+    for arg in args:
+        flag, equals, path = arg.partition("=")
+        if flag not in ("--flagfile", "-flagfile"):
+            yield arg
+        elif depth == MAX_FLAGFILE_DEPTH:
+            raise ValueError(
+                f"Flag files nest over {MAX_FLAGFILE_DEPTH} deep at {arg}. Does one name itself?"
+            )
+        else:
+            file = Path(path if equals else next(args, "")).expanduser()
+            yield from _with_flag_files(list(_flags_in(file)), depth + 1)
+
+
+def _flags_in(file: Path) -> Iterator[str]:
+    try:
+        lines = file.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise ValueError(f"The flag file {file} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise ValueError(f"Cannot read the flag file {file}: {error.strerror}.") from None
+    for line in lines:
+        if line := re.sub(r"^\s*(#|//).*|\s#\s.*", "", line).strip():
+            setting = _SETTING.fullmatch(line)
+            yield f"{setting['flag']}={setting['value']}" if setting else line

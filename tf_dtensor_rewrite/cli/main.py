@@ -1,0 +1,185 @@
+"""`tf-dtensor-rewrite`: reads a model, shards it, checks it, and writes it with its plan."""
+
+import contextlib
+import functools
+import itertools
+import sys
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf import text_format
+
+from tf_dtensor_rewrite import grappler_like
+from tf_dtensor_rewrite.cli import convert, destination, flags, matching, syntax
+from tf_dtensor_rewrite.cli.checkpoint import gist
+from tf_dtensor_rewrite.cli.graph_file import GraphFile
+from tf_dtensor_rewrite.cli.model import Model, sources_of
+from tf_dtensor_rewrite.cli.saved_model import SavedModel
+from tf_dtensor_rewrite.cli.verify import verify
+from tf_dtensor_rewrite.errors import MeshError
+from tf_dtensor_rewrite.graph import Graph
+from tf_dtensor_rewrite.graph.exporter import export_graph
+from tf_dtensor_rewrite.graph.tf_private import GraphDef
+from tf_dtensor_rewrite.layouts import Mesh, configure_cpu_devices
+from tf_dtensor_rewrite.report import page
+
+_QUIET_SECONDS = 1.0
+"""A conversion that is over by then shows no progress."""
+
+_SPARE_CPUS = 64
+"""For --verify: the graph's own meshes are read only after the number of devices is fixed."""
+
+
+def run() -> None:
+    sys.exit(main(sys.argv[1:]))
+
+
+def main(argv: Sequence[str]) -> int:
+    """Runs the command, and returns its exit status."""
+    options = None
+    try:
+        options = flags.parse(argv)
+        if options.help:
+            print(flags.usage())
+            return 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
+            _execute(options)
+        return 0
+    except KeyboardInterrupt:
+        _tell("interrupted")
+        return 130
+    except Exception as error:
+        if options is not None and options.debug:
+            raise
+        _tell(f"error: {_explain(error)}")
+        return 1
+
+
+def _execute(options: Any) -> None:
+    progress = _progress(options.quiet)
+    source, targets = _paths(options)
+    meshes = syntax.parse_meshes(options.mesh)
+    layouts = [syntax.parse_layout(text, meshes) for text in options.layout]
+    pins = [syntax.parse_input_shape(text) for text in options.input_shape]
+    dump = _dumper(targets["--dump_dir"]) if options.dump_dir else None
+    config = flags.config_of(options, after_pass=dump)
+    if options.verify:
+        _provide_devices(meshes)
+
+    progress(f"Reading {source}")
+    model = _read(source, options)
+    matching.pin_shapes(sources_of(model.entries), pins)
+    matching.apply_layouts(sources_of(model.entries), layouts)
+
+    def rewrite(graph_def: GraphDef, outputs: Sequence[str]) -> GraphDef:
+        return grappler_like.rewrite(graph_def, options.passes, outputs=outputs, config=config)
+
+    if options.passes:
+        programs, write = {}, functools.partial(model.write_after_passes, rewrite)
+    else:
+        programs = convert.plan(model.entries, meshes, config, progress, replicate=source.is_dir())
+
+        def write(path: Path) -> None:  # type: ignore[misc]
+            converted = convert.lower(programs, config, progress)
+            progress("Writing the model")
+            model.write(converted, path)
+
+    notes = [f"== {entry.name}\n{program}\n" for entry, program in programs.items()]
+    if options.output:
+        with destination.staged(targets["--output"]) as path:
+            write(path)
+            if options.verify:
+                progress("Verifying")
+                notes.append(verify(model, path))
+    if options.report:
+        with destination.staged(targets["--report"]) as path:
+            html = page.render({entry.name: program for entry, program in programs.items()})
+            path.write_text(html, encoding="utf-8")
+    if not options.quiet:
+        print(*notes, *(f"Wrote {path}" for path in targets.values()), sep="\n")
+
+
+def _paths(options: Any) -> tuple[Path, dict[str, Path]]:
+    """The input, and the paths to write by their flags."""
+    if not options.input or not (options.output or (options.report and not options.verify)):
+        raise ValueError(f"--{'output' if options.input else 'input'} is missing. See --help.")
+    if options.passes and options.report:
+        raise ValueError("--report shows the plan of a whole conversion. Leave out --passes.")
+    source = Path(options.input).expanduser()
+    if not source.exists():
+        raise ValueError(f"--input={source} does not exist.")
+    given = {f"--{name}": options[name].value for name in ("output", "report", "dump_dir")}
+    targets = {flag: Path(path).expanduser() for flag, path in given.items() if path}
+    destination.check(source, targets, overwrite=options.overwrite)
+    return source, targets
+
+
+def _read(source: Path, options: Any) -> Model:
+    if not source.is_dir():
+        if source.name == "saved_model.pb":
+            raise ValueError(f"For a SavedModel, give its directory: --input={source.parent}.")
+        if options.signatures:
+            raise ValueError(f"{source} is not a SavedModel, so it has no --signatures.")
+        return GraphFile(source, options.outputs)
+    model = SavedModel(source, options.signatures)
+    if options.outputs:
+        raise ValueError("--outputs is for a GraphDef. Of a SavedModel, choose --signatures.")
+    if {"expand", "lower_collectives"} & set(options.passes):
+        raise ValueError(
+            "A signature must keep its whole tensors. To shard it, leave out --passes."
+        )
+    return model
+
+
+def _provide_devices(meshes: Sequence[Mesh]) -> None:
+    specs = [tf.DeviceSpec.from_string(device) for mesh in meshes for device in mesh.devices]
+    needed = [spec.device_index + 1 for spec in specs if spec.device_type == "CPU"]
+    with contextlib.suppress(MeshError):  # TensorFlow has started, perhaps with enough of them.
+        configure_cpu_devices(max(needed, default=_SPARE_CPUS))
+    for mesh in meshes:
+        try:
+            mesh.check_runnable()
+        except MeshError:
+            raise MeshError(
+                f"--verify runs the model, but this machine lacks the devices of {mesh}. Leave "
+                "out --verify, or verify the same layouts on a mesh of CPUs."
+            ) from None
+
+
+def _dumper(directory: Path) -> Callable[[str, Graph], None]:
+    numbers = itertools.count(1)
+
+    def dump(name: str, graph: Graph) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        text = text_format.MessageToString(export_graph(graph))
+        (directory / f"{next(numbers):03}_{name}.pbtxt").write_text(text, encoding="utf-8")
+
+    return dump
+
+
+def _progress(quiet: bool) -> convert.Progress:
+    start = time.monotonic()
+
+    def progress(step: str) -> None:
+        if not quiet and (elapsed := time.monotonic() - start) >= _QUIET_SECONDS:
+            print(f"[{elapsed:4.0f} s] {step}", file=sys.stderr, flush=True)
+
+    return progress
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ValueError | OSError):
+        return str(error)
+    return (
+        f"The model cannot be converted ({type(error).__name__}: {gist(error)}). If TensorFlow "
+        "runs it, this is a bug, and --debug shows where."
+    )
+
+
+def _tell(message: str) -> None:
+    print(f"tf-dtensor-rewrite: {message}", file=sys.stderr)

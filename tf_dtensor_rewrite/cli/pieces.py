@@ -1,0 +1,121 @@
+"""The objects that hold a converted model's weights.
+
+A plain `tf.saved_model.load` puts every tf.Variable on one device, but it leaves a resource on its
+own. So each piece is a resource, and one more object saves, restores and frees them all.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.cli.boundary import block_of
+from tf_dtensor_rewrite.cli.model import Feed, Source
+
+_Resource: Any = tf.saved_model.experimental.TrackableResource
+
+
+class Piece(_Resource):
+    """The handle of one device's part of a variable.
+
+    Args:
+        nothing: A function that does nothing. A resource must have an initialiser, and tracing
+            and loading one for each piece would take as long as all the rest.
+    """
+
+    def __init__(self, name: str, feed: Feed, nothing: Any) -> None:
+        super().__init__(device=feed.device)
+        self._nothing = nothing
+        self.name, self.feed, self.dtype = name, feed, feed.source.value.content
+        shape, layout = feed.source.value.shape, feed.source.layout
+        self.shape = layout.local_shape(shape or ()) if layout else shape
+
+    def _create_resource(self) -> tf.Tensor:
+        handle = tf.raw_ops.VarHandleOp(dtype=self.dtype, shape=self.shape, shared_name=self.name)
+        if tf.inside_function():
+            # A restore reads each piece first, to learn its dtype, so it starts out empty.
+            empty = tf.raw_ops.PlaceholderWithDefault(input=tf.zeros([0], self.dtype), shape=None)
+            tf.raw_ops.AssignVariableOp(resource=handle, value=empty)
+        return handle
+
+    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
+        if save_type != "savedmodel":
+            return {}
+        create = tf.function(self._create_resource, input_signature=[], autograph=False)
+        return {"_create_resource": create, "_initialize": self._nothing}
+
+
+class Pieces(_Resource):
+    """All the pieces of a model. A block that several devices hold is stored once.
+
+    Attributes:
+        by_feed: Each piece, by the parameter that it feeds.
+        blocks: The pieces that hold each block, by the name under which it is stored.
+    """
+
+    def __init__(self, feeds: Iterable[Feed]) -> None:
+        super().__init__()
+        self.by_feed: dict[Feed, Piece] = {}
+        self.blocks: dict[str, list[Piece]] = {}
+        self._copies: Mapping[Piece, Piece] = {}
+        names: dict[Source, str] = {}
+        taken: set[str] = set()
+        nothing = tf.function(lambda: 1, input_signature=[], autograph=False)
+        for feed in dict.fromkeys(feeds):
+            if feed.source not in names:
+                # TensorFlow saves and restores under different keys if a name holds either.
+                name = re.sub("[/.]", "-", feed.source.name)
+                names[feed.source] = name = f"{name}#{len(names)}" if name in taken else name
+                taken.add(name)
+            name, layout = names[feed.source], feed.source.layout
+            place = layout.mesh.devices.index(feed.device) if layout else 0
+            block = layout.mesh.index(layout.axes)[place] if layout else 0
+            self.by_feed[feed] = Piece(f"{name}-piece_{place}", feed, nothing)
+            self.blocks.setdefault(f"{name}-block_{block}", []).append(self.by_feed[feed])
+
+    def values(self, read: Callable[[Source], tf.Tensor]) -> Iterator[tuple[str, tf.Tensor]]:
+        """Each block by its name. No more than one whole variable is in memory at a time."""
+        by_source: dict[Source, dict[str, Feed]] = {}
+        for name, (piece, *_) in self.blocks.items():
+            by_source.setdefault(piece.feed.source, {})[name] = piece.feed
+        for source, feeds in by_source.items():
+            whole = read(source)
+            for name, feed in feeds.items():
+                yield name, block_of(whole, feed)
+            del whole
+
+    def _handle(self, piece: Piece) -> tf.Tensor:
+        return self._copies.get(piece, piece).resource_handle
+
+    def _export_to_saved_model_graph(self, object_map: Any, **kwargs: Any) -> Any:
+        """The graph that a session loads has copies of all objects, which must use each other."""
+        exported = super()._export_to_saved_model_graph(object_map, **kwargs)
+        object_map[self]._copies = object_map
+        return exported
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        if tf.executing_eagerly():  # The model is being written, and `values` will follow.
+            return dict.fromkeys(self.blocks, tf.constant(0))
+        return {
+            name: tf.raw_ops.ReadVariableOp(resource=self._handle(piece), dtype=piece.dtype)
+            for name, (piece, *_) in self.blocks.items()
+        }
+
+    def _restore_from_tensors(self, restored_tensors: Mapping[str, tf.Tensor]) -> None:
+        for name, pieces in self.blocks.items():
+            for piece in pieces:
+                value = restored_tensors[name]
+                tf.raw_ops.AssignVariableOp(resource=self._handle(piece), value=value)
+
+    def _create_resource(self) -> tf.Tensor:
+        """Nothing is kept here, but only a resource is told when its model is dropped."""
+        return tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name="pieces")
+
+    def _destroy_resource(self) -> None:
+        for piece in () if tf.executing_eagerly() else self.by_feed.values():
+            tf.raw_ops.DestroyResourceOp(resource=self._handle(piece))
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        pieces = {piece.name: piece for piece in self.by_feed.values()}
+        return {**super()._trackable_children(save_type, **kwargs), **pieces}
