@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tf_dtensor_rewrite as dr
+from tf_dtensor_rewrite.grappler_like import pipeline
 
 dr.configure_cpu_devices(16)
 
@@ -18,6 +19,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def verify_after_every_pass():
+    def verified(run_pass):
+        return lambda graph, job: pipeline.verify_collectives(
+            pipeline.verify_layouts(run_pass(graph, job))
+        )
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, run_pass in pipeline.PASSES.items():
+            patch.setitem(pipeline.PASSES, name, verified(run_pass))
+        yield
 
 
 @pytest.fixture(params=["local", "raw_ops"])
