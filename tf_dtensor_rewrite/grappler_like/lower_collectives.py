@@ -38,7 +38,7 @@ def lower_collectives(program: Graph, backend: LocalBackend) -> Graph:
 def holders(value: Value, backend: LocalBackend) -> dict[str, str]:
     """For each local device, the one whose copy of a parameter or a result it uses."""
     if value.is_resource and value.layout:
-        return _holders(value.layout, getattr(value.layout.mesh, "shares_memory", False))
+        return _holders(value.layout, value.layout.mesh.shares_memory)
     return _holders(value.layout, backend.shares_replicas)
 
 
