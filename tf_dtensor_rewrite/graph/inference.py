@@ -14,7 +14,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.graph import attrs as attr_values
 from tf_dtensor_rewrite.graph import containers, ops, tf_private
 from tf_dtensor_rewrite.graph.ir import Value
-from tf_dtensor_rewrite.graph.selection import SLICES, select
+from tf_dtensor_rewrite.graph.selection import sliced_shape
 from tf_dtensor_rewrite.graph.shapes import common_shape, merge_shapes, shape_of
 from tf_dtensor_rewrite.layouts import Shape
 
@@ -52,8 +52,8 @@ def infer(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> list[Va
         return containers.infer(op, inputs, attrs, [value.like() for value in outputs])
     outputs = [Value(v.dtype, v.shape, v.content, v.const, v.partial) for v in outputs]
     # TensorFlow forgets every size of a slice if one of its bounds is not a constant.
-    if op in SLICES and not outputs[0].is_static and (taken := select(op, inputs, attrs)):
-        outputs[0].shape = merge_shapes(outputs[0].shape, taken.result_shape)
+    if outputs and not outputs[0].is_static:
+        outputs[0].shape = merge_shapes(outputs[0].shape, sliced_shape(op, inputs, attrs))
     return outputs
 
 
