@@ -31,8 +31,8 @@ def page() -> str:
         example = "" if isinstance(RULES[op], Rule) else " †"
         rows[f"`{rule.mapping}`{example} | {_notes(rule)}"].append(op)
     lines = [
-        f"{len(RULES | ACCESSES)} op types are listed. A mapping marked † depends on ranks, attributes or "
-        "constant operands, and is\nshown for one example.\n",
+        f"{len(RULES | ACCESSES)} op types are listed. A mapping marked † depends on ranks, "
+        "attributes or constant operands,\nand is shown for one example.\n",
         "| Ops | Mapping | Notes |\n|---|---|---|",
         *(f"| {', '.join(ops)} | {cells} |" for cells, ops in rows.items()),
         f"| {', '.join(sorted(ACCESSES))} | | a list or an optional is sharded like its elements |",

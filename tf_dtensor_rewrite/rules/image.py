@@ -26,3 +26,9 @@ def transform(node: Node) -> Rule:
     """There is one transform for each image, or one for all."""
     shared = node.inputs[1].sizes[0] == 1
     return Rule(f"n__c,{'_' if shared else 'n'}_->n__c", padding={1: 0})
+
+
+@rule("ExtractGlimpseV2")
+def glimpse(node: Node) -> Rule | None:
+    """Noise for what lies outside an image follows the whole batch."""
+    return Rule("n__c,*,n_->n__c", padding={2: 0}) if node.attrs["noise"] == "zero" else None

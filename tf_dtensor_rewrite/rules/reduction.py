@@ -4,9 +4,11 @@ import math
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite.collectives.block import Block, mask_padding
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
+from tf_dtensor_rewrite.rules.site import Site
 
 _REDUCTIONS = {"Sum": "Add", "Prod": "Mul", "Max": "Max", "Min": "Min", "Any": "Any", "All": "All"}
 _SHORT_FLOATS = (tf.bfloat16, tf.float16)
@@ -56,3 +58,28 @@ def _norm(b: Builder, node: Node, x: Value, axes: Value) -> Value:
 
 register_rule("L2Loss", "...->")
 register_rule("IsotonicRegression", Rule("..._->..._,..._", padding={0: 0}))
+
+
+@rule("ApproxTopK")
+def approximate_top_k(node: Node) -> str:
+    """What it finds depends on the size of the dimension, which therefore stays whole."""
+    rank = node.inputs[0].rank
+    dims = letters(rank, [node.attrs["reduction_dimension"] % rank], "_")
+    return f"{dims}->{dims},{dims}"
+
+
+def _histogram(site: Site) -> Value:
+    """Every value lands in some bin. The padding is sent to the first, and taken out again."""
+    b, (values, layout, shape), dtype = site.b, site.blocks[0], site.node.output.dtype
+    lowest, _ = b.Unpack(site.inputs[1], num=2)
+    (counts,) = site.apply({0: site.masked(0, lowest)})
+    if not layout.uneven_dims(shape):
+        return counts
+    is_padding = mask_padding(
+        b, Block(b.Fill(b.shape(values), b.const(0, dtype)), layout, shape), 1
+    )
+    padding = b.Sum(is_padding, list(range(len(shape))))
+    return b.TensorScatterSub(counts, [[0]], b.ExpandDims(padding, 0))
+
+
+register_rule("HistogramFixedWidth", Rule("...->_", lower=_histogram))

@@ -173,3 +173,8 @@ def _ensure_block_shape(site: Site) -> list[Value]:
 register_rule("EnsureShape", Rule("...->...", lower=_ensure_block_shape))
 # Arithmetic on shapes, which is left only where a size is unknown. Every device does its own.
 register_rule("BroadcastArgs BroadcastGradientArgs", "*->*")
+
+
+@rule("UnravelIndex")
+def unravel_index(node: Node) -> Rule:
+    return Rule("n->_n" if node.inputs[0].rank else "*->*", padding={0: 0})

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.collectives.block import block_index
 from tf_dtensor_rewrite.graph import Node, Value
 from tf_dtensor_rewrite.layouts import Layout
+from tf_dtensor_rewrite.rules.notation import letters
 from tf_dtensor_rewrite.rules.random import PHILOX
 from tf_dtensor_rewrite.rules.rule import Rule, rule
 from tf_dtensor_rewrite.rules.site import Site
@@ -41,6 +42,22 @@ def multinomial(node: Node) -> Rule | None:
         return site.b.StatelessMultinomial(*site.inputs, seed, output_dtype=dtype)
 
     return None if _runs_whole(node, node.inputs[0]) else Rule("b_->b_", lower=lower)
+
+
+@rule("RandomGamma RandomPoissonV2")
+def parameterised(node: Node) -> Rule | None:
+    """The result has the dimensions that were asked for, and then those of the parameter."""
+    op = "StatelessRandomGammaV2" if node.op == "RandomGamma" else "StatelessRandomPoisson"
+
+    def lower(site: Site) -> Value:
+        b, parameter = site.b, site.masked(1, 1)
+        operands = [site.local_shape(), _block_seed(site), parameter]
+        return b.op(op, *operands, dtype=node.output.dtype)
+
+    if _runs_whole(node, node.output) or not node.output.is_static:
+        return None
+    rank, asked = node.output.rank, node.output.rank - node.inputs[1].rank
+    return Rule(f"*,{letters(rank)[asked:]}->{letters(rank)}", lower=lower)
 
 
 def _runs_whole(node: Node, numbers: Value) -> bool:

@@ -50,8 +50,8 @@ sample(
 sample("ExpandDims", lambda a: tf.expand_dims(a, -2), A)
 sample("Squeeze", tf.squeeze, T((3, 1, 6)))
 sample("Reshape", lambda a: [tf.reshape(a, s) for s in ([20, 6], [2, 2, 30], [6, 20], [-1])], CUBE)
-sample("Fill", lambda a, s: a + tf.fill([7, 6], s), A, T(()))
-sample("BroadcastTo", lambda a, b: a * tf.broadcast_to(b, [4, 5, 6]), CUBE, T((5, 1)))
+sample("Fill", lambda a, s: tf.stack([a, tf.fill([7, 6], s)]), A, T(()))
+sample("BroadcastTo", lambda a, b: tf.stack([a, tf.broadcast_to(b, [4, 5, 6])]), CUBE, T((5, 1)))
 sample("Tile", lambda a, b: a * tf.tile(b, [4, 1, 2]), CUBE, T((1, 5, 3)))
 sample("Pack", lambda a, b: tf.stack([a, b], 1), A, A)
 sample("Unpack", lambda a: tf.unstack(a, axis=1), CUBE)
@@ -64,4 +64,12 @@ sample(
         raw("BroadcastGradientArgs", tf.shape(x), [1]),
     ],
     *DYNAMIC,
+)
+sample_each("UnravelIndex", T((7,), dtype="int32"), dims=[3, 4])
+sample_each("HistogramFixedWidth", A, value_range=[-1.0, 2.0], nbins=5)
+sample("ApproxTopK", lambda a: tuple(tf.nn.approx_max_k(a, 2)), A)
+sample(
+    "SparseTensorDenseMatMul",
+    lambda a: raw("SparseTensorDenseMatMul", [[0, 1], [2, 6]], [2.0, 3.0], [3, 7], a),
+    A,
 )

@@ -106,3 +106,9 @@ sample(
     A,
     T((), value=0.9),
 )
+sample(
+    "ExtractGlimpseV2",
+    lambda x, centres: tf.image.extract_glimpse(x, [2, 3], tf.tanh(centres), noise="zero"),
+    IMAGES,
+    T((5, 2)),
+)

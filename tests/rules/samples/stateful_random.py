@@ -19,3 +19,11 @@ sample(
     ZEROS,
 )
 sample("Multinomial", lambda logits: tf.random.categorical(logits * 1e6, 2), T((7, 6), "x-"))
+sample(
+    "RandomGamma RandomPoissonV2",
+    lambda i: [
+        tf.round(draw([2], tf.cast(i + 1, tf.float32) * 1e4) / 1e4)
+        for draw in (tf.random.gamma, tf.random.poisson)
+    ],
+    T((7, 5), dtype="int32"),
+)
