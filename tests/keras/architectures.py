@@ -65,7 +65,7 @@ def vit():
 
 def resnet():
     backbone = keras_hub.models.ResNetBackbone(
-        [8], [3], [4, 8], [1, 1], [1, 2], "basic_block", image_shape=(16, 16, 3)
+        [64], [3], [64, 8], [1, 1], [1, 2], "basic_block", image_shape=(16, 16, 3)
     )
     return keras_hub.models.ResNetImageClassifier(backbone, CLASSES, dropout=0.1)
 

@@ -57,7 +57,7 @@ def test_every_optimizer_matches_on_dense_and_sparse_gradients(name):
 def test_clipping_decay_accumulation_and_averaging_match(options):
     def optimizer():
         made = keras.optimizers.AdamW(0.05, weight_decay=0.5, **options)
-        made.exclude_from_weight_decay(var_names=["bias"])
+        made.exclude_from_weight_decay(var_names=["down/bias", "up/kernel"])
         return made
 
     models = twins()

@@ -34,12 +34,10 @@ def layout_of(variable: Any) -> Layout | None:
 def initialize(variable: keras.Variable, source: Any, layout: Layout) -> None:
     """Gives a new Keras variable its first value, from an initializer or a tensor."""
     dtype = keras_private.declared_dtype(variable)
-    if tf.inside_function():
-        tf.Variable(0)  # As for any new variable, the tf.function must discard this trace.
-    with tf.init_scope():
-        if callable(source):
+    if callable(source):
+        with tf.init_scope():
             source = _initial_value(source, tuple(variable.shape), dtype, layout)
-        held = Weight(source, layout, dtype=dtype, name=variable.name, trainable=variable.trainable)
+    held = Weight(source, layout, dtype=dtype, name=variable.name, trainable=variable.trainable)
     keras_private.set_storage(variable, held)
 
 
@@ -91,12 +89,17 @@ def shard_in_place(variables: Sequence[keras.Variable], layouts: Sequence[Layout
         old = keras_private.storage(group[0])
         if layout_of(old) == wanted[key]:
             continue
-        new = Weight(old, wanted[key], name=group[0].name, trainable=old.trainable)
+        new = Weight(old, wanted[key], name=_name(old), trainable=old.trainable)
         keras_private.take_identity(new, old)
         for variable in group:
             keras_private.set_storage(variable, new)
         if not isinstance(old, Variable):
             weakref.finalize(old, _empty, old.handle, old.dtype).atexit = False
+
+
+def _name(held: tf.Variable) -> str:
+    """Copies keep it: an optimizer excludes variables from weight decay by this name."""
+    return str(held.name).removesuffix(":0")
 
 
 def _empty(handle: tf.Tensor, dtype: tf.DType) -> None:
@@ -127,6 +130,6 @@ def unsharded(variables: Iterable[keras.Variable]) -> Iterator[None]:
             held = keras_private.storage(variable)
             restore.callback(keras_private.set_storage, variable, held)
             with tf.device("CPU:0"):
-                copy = tf.Variable(held.value(), trainable=held.trainable, name=variable.name)
+                copy = tf.Variable(held.value(), trainable=held.trainable, name=_name(held))
             keras_private.set_storage(variable, copy)
         yield
