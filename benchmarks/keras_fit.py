@@ -47,7 +47,9 @@ def fit(model: keras.Model, tokens: np.ndarray) -> tuple[float, Any]:
         on_train_batch_end=lambda *_: marks.append(time.perf_counter()),
     )
     x = {"token_ids": tokens, "padding_mask": tokens >= 0}
-    history = model.fit(x, np.roll(tokens, -1, 1), len(tokens), callbacks=[clock], shuffle=False, verbose=0)
+    history = model.fit(
+        x, np.roll(tokens, -1, 1), len(tokens), callbacks=[clock], shuffle=False, verbose=0
+    )
     return marks[1] - marks[0], history.history["loss"]
 
 

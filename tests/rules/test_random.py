@@ -111,3 +111,17 @@ def test_no_device_holds_the_whole_of_a_large_initial_value(spec, seed):
         return dr.relayout(numbers * 0.02, layout(spec, mesh))
 
     assert dr.function(initial, mesh=mesh).lower().peak_bytes_per_device < 8192 * 8192 * 4 / 4
+
+
+@pytest.mark.parametrize(
+    ("shape", "spec"), [((41, 3, 5), "x-y"), ((3, 19, 7), "y-x"), ((2, 3, 11, 5), "-x-y")]
+)
+def test_chunks_of_rows_join_up_into_the_unsharded_numbers(shape, spec, monkeypatch):
+    monkeypatch.setattr("tf_dtensor_rewrite.rules.random.CHUNK", 1)
+    compare(
+        lambda seed: tf.random.stateless_truncated_normal(shape, seed),
+        SEED,
+        mesh={"x": 3, "y": 2},
+        out=spec,
+        tol=0,
+    )
