@@ -8,8 +8,8 @@ from tf_dtensor_rewrite.graph.ops import op_def
 from tf_dtensor_rewrite.grappler_like.fusion_policy import ELEMENTWISE
 
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 0.5, 2.5, -100, 88.9, 1e30]
-LEFT, RIGHT = (np.resize(grid, (512, 288)) for grid in np.meshgrid(SPECIAL, SPECIAL))
-BIG = T((512, 288), "x-")
+LEFT, RIGHT = (np.resize(grid, (1024, 288)) for grid in np.meshgrid(SPECIAL, SPECIAL))
+BIG = T((1024, 288), "x-")
 
 
 def compiled(program):
@@ -34,8 +34,8 @@ def test_a_variable_is_read_and_written_inside_its_update(config):
         w.assign_sub(m / (tf.abs(m) + 1))
         return seen, w * 2
 
-    state = T((512, 288), "y-", variable=True)
-    program = compare(update, state, state, T((2, 512, 288), "xy-"), mesh=XY, config=config)
+    state = T((1024, 288), "y-", variable=True)
+    program = compare(update, state, state, T((2, 1024, 288), "xy-"), mesh=XY, config=config)
     assert any({"ReadVariableOp", "AssignVariableOp"} <= set(ops) for ops in compiled(program))
 
 

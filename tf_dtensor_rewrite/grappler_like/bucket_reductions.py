@@ -12,7 +12,8 @@ from collections.abc import Hashable
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 
-SMALL_BYTES = 1 << 17
+# A bucket copies its members twice. That pays up to a size that depends on a collective's latency.
+SMALL_BYTES, SMALL_BYTES_IN_SHARED_MEMORY = 1 << 17, 1 << 13
 BUCKET_BYTES = 1 << 22
 
 
@@ -23,8 +24,8 @@ class _Bucket:
     size: int = 0
 
 
-def bucket_reductions(graph: Graph) -> Graph:
-    buckets = _buckets(graph)
+def bucket_reductions(graph: Graph, *, shared_memory: bool = False) -> Graph:
+    buckets = _buckets(graph, SMALL_BYTES_IN_SHARED_MEMORY if shared_memory else SMALL_BYTES)
     reduced: dict[Node, Value] = {}
 
     def visit(b: Builder, node: Node) -> list[Value] | None:
@@ -34,11 +35,11 @@ def bucket_reductions(graph: Graph) -> Graph:
 
     for node in graph.nodes:
         for region in node.regions:
-            bucket_reductions(region)
+            bucket_reductions(region, shared_memory=shared_memory)
     return rewrite_nodes(graph, visit, regions=False)
 
 
-def _buckets(graph: Graph) -> dict[Node, list[Node]]:
+def _buckets(graph: Graph, small: int) -> dict[Node, list[Node]]:
     """The members of each bucket, by its first."""
     places: dict[Node | None, int] = {None: -1}
     opened: dict[Hashable, _Bucket] = {}
@@ -48,7 +49,7 @@ def _buckets(graph: Graph) -> dict[Node, list[Node]]:
         if node.op != abstract.ALL_REDUCE:
             continue
         operand = node.inputs[0]
-        if not operand.is_static or operand.nbytes > SMALL_BYTES or _is_reduction(operand):
+        if not operand.is_static or operand.nbytes > small or _is_reduction(operand):
             continue
         kind = (node.mesh, node.attrs["_axes"], node.attrs["reduce_op"], operand.dtype)
         bucket = opened.get(kind)

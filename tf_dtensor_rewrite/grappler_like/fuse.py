@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.graph.outline import outline
-from tf_dtensor_rewrite.grappler_like.fusion_policy import family, is_worthwhile
+from tf_dtensor_rewrite.grappler_like.fusion_policy import WRITES, family, is_worthwhile
 
 
 def fuse(graph: Graph) -> Graph:
@@ -86,7 +86,7 @@ def _update_in_place(graph: Graph, clusters: list[list[Node]]) -> None:
     twins: dict[Node, Node] = {}
     for cluster in clusters:
         # A write waits for the reads since the write before it, so these see the same value.
-        writes = [node for node in cluster if node.op == "AssignVariableOp"]
+        writes = [node for node in cluster if node.op in WRITES]
         reads = {c: w for w in writes for c in w.controls if c.op == "ReadVariableOp"}
         own = {}
         for node in cluster:

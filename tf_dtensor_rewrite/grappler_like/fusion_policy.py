@@ -21,12 +21,14 @@ ELEMENTWISE = frozenset(
     Reciprocal Relu Rsqrt SelectV2 Sigmoid SigmoidGrad Sin Sqrt Square SquaredDifference Sub Tanh
     TanhGrad""".split()
 )
+WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 _PRODUCTS = frozenset({"MatMul", "BatchMatMulV2", "Einsum"})
 _VIEWS = frozenset({"Reshape", "ExpandDims", "Squeeze"})
 
 # For each other op, the operands that XLA needs as constants.
 _CONSTANTS = (
-    dict.fromkeys("Softmax LogSoftmax BiasAddGrad Squeeze AssignVariableOp".split(), slice(0))
+    dict.fromkeys("Softmax LogSoftmax BiasAddGrad Squeeze".split(), slice(0))
+    | dict.fromkeys(WRITES, slice(0))
     | dict.fromkeys("Reshape ExpandDims Sum Mean Tile BroadcastTo".split(), slice(1, None))
     | dict.fromkeys("Slice StridedSlice".split(), slice(1, None))
     | {"ConcatV2": slice(-1, None), "Split": slice(1), "Fill": slice(1)}
@@ -36,7 +38,7 @@ _CONSTANTS = (
 _CANCELLING = {"Log": ("Exp", "Pow"), "Sqrt": ("Square",), "Pow": ("Exp", "Pow")}
 
 _FLOATS = (tf.float32, tf.float64)  # XLA keeps more bits of a shorter float than TensorFlow does.
-_MIN_SAVED_BYTES = 1 << 18
+_MIN_SAVED_BYTES = 1 << 19
 _MIN_PRODUCT_FLOPS = 1 << 23
 
 
@@ -50,7 +52,7 @@ def family(node: Node) -> str:
     if node.op in _CONSTANTS:
         if any(value.const is None for value in node.inputs[_CONSTANTS[node.op]]):
             return ""
-        values = [node.inputs[1] if node.op == "AssignVariableOp" else node.output]
+        values = [node.inputs[1] if node.op in WRITES else node.output]
     elif node.op not in ELEMENTWISE or _cancels(node):
         return ""
     if any(value.dtype not in _FLOATS and value.dtype != tf.bool for value in values):
@@ -69,6 +71,7 @@ def is_worthwhile(cluster: Sequence[Node]) -> bool:
         return sum(map(_flops, cluster)) >= _MIN_PRODUCT_FLOPS
     # Each op that makes a tensor but the last saves writing it out and reading it back.
     made = [node.output.nbytes for node in cluster if node.outputs and node.op not in _VIEWS]
+    made += [node.inputs[1].nbytes for node in cluster if node.op in WRITES[1:]]
     return sum(made) - max(made, default=0) >= _MIN_SAVED_BYTES
 
 

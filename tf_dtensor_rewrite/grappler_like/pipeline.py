@@ -11,6 +11,7 @@ from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.grappler_like import tpu
 from tf_dtensor_rewrite.grappler_like.bucket_reductions import bucket_reductions
+from tf_dtensor_rewrite.grappler_like.choose_kernels import choose_kernels
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy
 from tf_dtensor_rewrite.grappler_like.compose_exchanges import compose_exchanges
 from tf_dtensor_rewrite.grappler_like.expand import expand
@@ -74,7 +75,9 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
     "expand": lambda graph, job: expand(graph),
     "compose_exchanges": lambda graph, job: compose_exchanges(graph),
     "regather_weights": lambda graph, job: regather_weights(graph),
-    "bucket_reductions": lambda graph, job: bucket_reductions(graph),
+    "bucket_reductions": lambda graph, job: bucket_reductions(
+        graph, shared_memory=is_local(graph, job.config)
+    ),
     "mixed_precision_reduce": lambda graph, job: mixed_precision_reduce(
         graph, job.config.bf16_max_group_size
     ),
@@ -83,6 +86,7 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
     "lower_collectives": lambda graph, job: lower_collectives(
         graph, job.backend or backend_for(graph, job.config)
     ),
+    "choose_kernels": lambda graph, job: choose_kernels(graph),
     "place_on_host": lambda graph, job: place_on_host(graph),
     "order_effects": lambda graph, job: order_effects(graph),
     "compile_marked": lambda graph, job: compile_marked(graph),
@@ -115,6 +119,8 @@ PARTITION = (
 FINISH = (
     "span_processes",
     "lower_collectives",
+    "prune",
+    "choose_kernels",
     "prune",
     "place_on_host",
     "order_effects",
@@ -156,10 +162,14 @@ def backend_for(program: Graph, config: Config) -> LocalBackend:
     meshes = program.meshes()
     if any(mesh.device_type == "TPU" for mesh in meshes):
         return tpu.backend_for(meshes, config)
-    one_host = all(m.device_type == "CPU" and len(m.local) == m.size for m in meshes)
     if config.collectives == "xla":
         raise MeshError('The "xla" back end needs a mesh made with Mesh(axes, strategy=...).')
     if config.collectives == "local" and any(len(mesh.local) < mesh.size for mesh in meshes):
         raise MeshError('The "local" back end cannot reach other processes. Use "raw_ops".')
-    is_local = config.collectives == "local" or (config.collectives == "auto" and one_host)
-    return LocalBackend() if is_local else RawOpsBackend()
+    return LocalBackend() if is_local(program, config) else RawOpsBackend()
+
+
+def is_local(program: Graph, config: Config) -> bool:
+    """Whether the program's collectives will be plain graph edges."""
+    one_host = all(mesh.shares_memory for mesh in program.meshes())
+    return config.collectives == "local" or (config.collectives == "auto" and one_host)
