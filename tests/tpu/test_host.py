@@ -71,6 +71,17 @@ def test_a_failed_check_raises_and_stops_the_update(tpu, mesh, check):
     assert_holds(w, abs(X.array()))
 
 
+def test_a_loop_that_holds_a_check_is_differentiated(tpu, mesh):
+    def iterate(x, w):
+        def body(i, x):
+            return i + 1, tf.debugging.check_numerics(tf.tanh(x @ w), "diverged")
+
+        return tf.while_loop(lambda i, _: i < 3, body, (0, x), maximum_iterations=3)[1]
+
+    compare(grad(iterate), X, T((5, 5), "-y"), mesh=mesh)
+    assert any("hlo.dot" in module for module in tpu.modules)
+
+
 def test_values_and_gradients_cross_between_cpu_and_tpu(tpu, mesh):
     cpu = dr.Mesh({"z": 3})
 
@@ -109,4 +120,4 @@ def test_a_partitioned_call_is_differentiated_from_outside(tpu, mesh):
     w = dr.Variable(X.array(), layout("xy", mesh))
     with tf.GradientTape() as tape:
         loss = dr.function(lambda: tf.reduce_sum(w * w))()
-    assert_holds(tape.gradient(loss, w), 2 * X.array())
+    np.testing.assert_allclose(tape.gradient(loss, w), 2 * X.array())

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -54,7 +55,7 @@ def test_tpu_devices_need_their_strategy():
 
 def test_raw_ops_cannot_reach_a_tpu(mesh):
     with pytest.raises(dr.MeshError, match='Use "xla"'):
-        lower(tf.sin, mesh, config=dr.Config(collectives="raw_ops")).graph_def  # noqa: B018
+        lower(tf.sin, mesh, config=dr.Config(collectives="raw_ops"))
 
 
 @pytest.mark.parametrize("fn", [lambda x: x, tf.zeros_like, tf.reduce_sum])
@@ -169,6 +170,19 @@ def test_variables_and_shards_are_made_without_compiling(mesh):
     assert_holds(w, initial(), tol=0)
     w.assign_add(dr.shard(np.ones((5, 6), np.float32), w.layout))
     assert_holds(w, initial() + 1, tol=0)
+
+
+def test_an_initial_value_needs_no_tpu_kernel(mesh):
+    w = dr.Variable(lambda: tf.strings.to_number(tf.as_string(tf.eye(5))), layout("xy", mesh))
+    assert_holds(w, np.eye(5, dtype=np.float32))
+
+
+def test_a_keras_step_lowers_to_one_strategy_run(mesh):
+    model = keras.Sequential([keras.Input((5,)), keras.layers.Dense(12), keras.layers.Dropout(0.5)])
+    model.compile("adam", "mse")
+    dr.keras.distribute(model, mesh, {"kernel": (None, "y")}, batch_axis="x")
+    program = dr.keras.lower(model, T((8, 5)).array(), T((8, 12)).array())
+    assert all_ops(program.graph_def).count("TPUReplicateMetadata") == 1
 
 
 def test_the_local_back_end_runs_a_tpus_program_on_the_host(mesh):

@@ -7,9 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import abstract
+from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, Node, tf_private
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX
+from tf_dtensor_rewrite.grappler_like.tpu.replicate import backend_for
 from tf_dtensor_rewrite.grappler_like.tpu.stages import CHECKS, cores_of, uses_host_resource
 from tf_dtensor_rewrite.grappler_like.tpu.substitutes import substitute
 from tf_dtensor_rewrite.layouts.replicas import strategy_of
@@ -19,18 +21,21 @@ NOT_BRIDGED = """
     MatrixDiagPartV2 MatrixDiagV2 MaxPoolGradGradV2 MaxPoolGradV2 MaxPoolV2 RandomGammaGrad
     ResourceApplyAdaMax ResourceApplyAdadelta ResourceApplyAdagradDA ResourceApplyAddSign
     ResourceApplyPowerSign ResourceApplyProximalGradientDescent ResourceScatterDiv
-    ResourceScatterMax ResourceScatterMin ResourceScatterMul Reverse UniqueV2 UnravelIndex""".split()
+    ResourceScatterMax ResourceScatterMin ResourceScatterMul Reverse UniqueV2 UnravelIndex
+""".split()
 """XLA has kernels for these ops, but the bridge that stands before it on a TPU turns them away."""
 
 _MOVES = {*abstract.KINDS, abstract.ALL_SCATTER}
 _ON_A_CPU = "Run it outside the function, or on a CPU mesh by way of dr.copy_to_mesh."
 
 
-def check_kernels(program: Graph) -> Graph:
+def check_kernels(program: Graph, config: Config | None = None) -> Graph:
     tpus = [mesh for mesh in program.meshes() if mesh.device_type == "TPU"]
+    if not tpus or backend_for(program.meshes(), config or Config()).on_host:
+        return program
     for mesh in tpus:
         strategy_of(mesh.devices)
-    for node in substitute(program).walk() if tpus else ():
+    for node in substitute(program).walk():
         if node.mesh not in tpus or uses_host_resource(node):
             continue
         if problem := next(_problems(node), None):

@@ -11,12 +11,11 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.block import cut
 from tf_dtensor_rewrite.graph import Builder, Node, Value
+from tf_dtensor_rewrite.graph.ops import COMPILED, is_stateless_random
 
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 _SEEDING_KEY = (0x3EC8F720, 0x02461E29)
 _SEEDING = "StatelessRandomGetKeyCounter"
-_DRAWS = ("StatelessRandom", "StatelessTruncated", "StatelessParameterized", "StatelessMultinomial")
-_DRAWS += ("StatelessShuffle", "StatelessSampleDistorted")
 
 # For each float: the integer of its width, the bits of its mantissa, and the bits of 1.0.
 _FLOATS = {
@@ -29,12 +28,18 @@ _WORDS = (tf.int32, tf.uint32)
 
 def differs_under_xla(node: Node) -> bool:
     """Whether this is a stateless random op that cannot be spelt out."""
-    return node.op.startswith(_DRAWS) and not can_spell_out(node)
+    return _means_the_cpus(node) and not can_spell_out(node)
 
 
 def can_spell_out(node: Node) -> bool:
     dtypes, _ = _DISTRIBUTIONS.get(node.op, ((), None))
-    return node.op == _SEEDING or (node.attrs.get("dtype") in dtypes and node.output.is_static)
+    is_known = node.attrs.get("dtype") in dtypes and node.output.is_static
+    return _means_the_cpus(node) and (is_known or node.op == _SEEDING)
+
+
+def _means_the_cpus(node: Node) -> bool:
+    """In a function with `jit_compile=True`, XLA's numbers are the right ones."""
+    return is_stateless_random(node.op) and COMPILED not in node.attrs
 
 
 def spell_out(b: Builder, node: Node) -> list[Value]:

@@ -25,6 +25,7 @@ from tf_dtensor_rewrite.grappler_like.prune import prune
 from tf_dtensor_rewrite.grappler_like.tpu import philox
 from tf_dtensor_rewrite.grappler_like.tpu.stages import outline_stages
 from tf_dtensor_rewrite.grappler_like.tpu.substitutes import substitute
+from tf_dtensor_rewrite.grappler_like.xla_meaning import compile_marked
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.layouts.replicas import strategy_of
 
@@ -42,8 +43,8 @@ def backend_for(meshes: Sequence[Mesh], config: Config) -> XlaBackend:
 
 def finish(program: Graph, backend: XlaBackend) -> Graph:
     """The graph that the host runs. Leaves the program as it is."""
-    program = substitute(program)
-    for index, call in enumerate(() if backend.on_host else outline_stages(program)):
+    program, calls = (program, []) if backend.on_host else outline_stages(substitute(program))
+    for index, call in enumerate(calls):
         assert call.mesh is not None
         run = strategy_run(replica_function(call.regions[0]), call.mesh, f"stage_{index}")
         # Without a region the call is unrolled as a plain op, and `_join_calls` undoes that.
@@ -52,7 +53,7 @@ def finish(program: Graph, backend: XlaBackend) -> Graph:
     host = lower_collectives(program, backend)
     for node in host.walk():
         node.device = _host_device(node)
-    return _unwrapped(order_effects(prune(_join_calls(host))))
+    return compile_marked(_unwrapped(order_effects(prune(_join_calls(host)))))
 
 
 def replica_function(stage: Graph) -> Graph:

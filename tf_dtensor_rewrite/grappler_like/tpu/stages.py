@@ -8,13 +8,13 @@ programs have none of these, and are one stage. A loop with such an op has stage
 """
 
 import collections
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.collectives.exchange import Routing
-from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.ops import EXCHANGE
@@ -29,7 +29,7 @@ Cores = tuple[str, ...]
 """The TPU cores that run a node together, in replica order. None of them stands for the host."""
 
 
-def cores_of(node: Node) -> Cores:
+def cores_of(node: Node, lists_on_host: bool = False) -> Cores:
     """Where a node runs."""
     assert node.mesh is not None
     cores = node.mesh.devices
@@ -37,10 +37,12 @@ def cores_of(node: Node) -> Cores:
         return ()
     if node.op in CHECKS or philox.differs_under_xla(node):
         return ()
+    if lists_on_host and _touches_list(node):
+        return ()
     layouts = [layout for layout, _ in Routing.of(node).sources] if node.op == EXCHANGE else []
     for region in node.regions:
         layouts += [value.layout for value in region.params + region.results if value.layout]
-        if any(cores_of(inner) != cores for inner in region.nodes):
+        if any(cores_of(inner, lists_on_host) != cores for inner in region.nodes):
             return ()
     return cores if all(layout.mesh.devices == cores for layout in layouts) else ()
 
@@ -50,39 +52,51 @@ def uses_host_resource(node: Node) -> bool:
     return any(v.is_resource and not v.layout for v in node.inputs + node.outputs)
 
 
-def outline_stages(program: Graph) -> list[Node]:
-    """Replaces each stage by a call, in place, and returns those calls."""
-    is_one_stage = len(places := set(map(cores_of, program.nodes))) <= 1 and () not in places
+def _touches_list(node: Node) -> bool:
+    return any(value.dtype == tf.variant for value in node.inputs + node.outputs)
+
+
+def outline_stages(program: Graph) -> tuple[Graph, list[Node]]:
+    """A copy of the program with a call in place of each stage, and those calls."""
+    staged, calls = _outline_copy(program, lists_on_host=False)
+    # A tensor list cannot enter or leave the cores. If one would, the host keeps them all.
+    if any(map(_touches_list, calls)):
+        return _outline_copy(program, lists_on_host=True)
+    return staged, calls
+
+
+def _outline_copy(program: Graph, lists_on_host: bool) -> tuple[Graph, list[Node]]:
+    staged, place = program.copy(), functools.partial(cores_of, lists_on_host=lists_on_host)
+    is_one_stage = len(places := set(map(place, staged.nodes))) <= 1 and () not in places
     if is_one_stage:  # Even what is only passed on or constant comes out of strategy.run.
-        b = Builder(program.nodes)
-        program.results = [_passed_on(b, value) for value in program.results]
-    return _outline(order_effects(program), keep_trivial=is_one_stage)
+        b = Builder(staged.nodes)
+        staged.results = [_passed_on(b, value) for value in staged.results]
+    return staged, _outline(order_effects(staged), place, keep_trivial=is_one_stage)
 
 
 def _passed_on(b: Builder, value: Value) -> Value:
-    if value.layout is None or value.is_handle or (value.node and value.node.op != "Const"):
+    is_computed = value.node is not None and value.node.op != "Const"
+    if value.layout is None or value.is_handle or value.dtype == tf.string or is_computed:
         return value
     b.mesh = value.layout.mesh
     copy = Value(value.dtype, value.shape, layout=value.layout)
     return b.add("Identity", [value], {"T": value.dtype}, [copy]).output
 
 
-def _outline(graph: Graph, *, keep_trivial: bool) -> list[Node]:
-    places = {node: cores_of(node) for node in graph.nodes if node.op != "Const"}
+def _outline(graph: Graph, place: Callable[[Node], Cores], *, keep_trivial: bool) -> list[Node]:
+    places = {node: place(node) for node in graph.nodes if node.op != "Const"}
     calls = [
         call
         for node, cores in places.items()
         for region in (() if cores else node.regions)
-        for call in _outline(region, keep_trivial=False)
+        for call in _outline(region, place, keep_trivial=False)
     ]
     stages = [
         stage for stage in _stages(places) if keep_trivial or not all(map(_is_trivial, stage))
     ]
-    for node in outline(graph, stages, compiled=True).nodes:
-        if node.op in CALLS:
-            _check_border(node)
-            calls.append(node)
-    return calls
+    return calls + [
+        node for node in outline(graph, stages, compiled=True).nodes if node.op in CALLS
+    ]
 
 
 def _stages(places: dict[Node, Cores]) -> Sequence[list[Node]]:
@@ -105,13 +119,3 @@ def _is_trivial(node: Node) -> bool:
     if node.regions or node.op in abstract.KINDS or any(value.is_handle for value in values):
         return False
     return node.op == "Identity" or all(value.is_static and value.size <= 1 for value in values)
-
-
-def _check_border(call: Node) -> None:
-    for value in call.inputs + call.outputs:
-        if value.dtype in (tf.variant, tf.string):
-            raise UnsupportedError(
-                f"A {value.dtype.name} value near {call.origin} would pass between the TPU and its "
-                "host, which a string, a tensor list or an optional cannot. Take plain variables, "
-                "checks and stateful random ops out of the loops and branches that use it."
-            )
