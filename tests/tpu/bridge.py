@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import attrs, tf_private
 from tf_dtensor_rewrite.graph.exporter import export_functions
+from tf_dtensor_rewrite.grappler_like.tpu.kernels import is_tpu_build
 
 HOST = "/job:localhost/replica:0/task:0"
-HAS_TPU_KERNELS = any(k.device_type == "XLA_TPU_JIT" for k in tf_private.kernels_of("Const"))
 
 _run_passes = tf.mlir.experimental.run_pass_pipeline
 _serial = itertools.count()
@@ -94,7 +94,7 @@ def _to_hlo(text, function):
     text = re.sub(rf"@{function}\b", "@main", text.replace(f"private @{function}(", "@main("))
     text = _run_passes(text, "symbol-dce")
     text = re.sub(r'mhlo.sharding = "[^"]*"(, )?|tf.devices = \[[^]]*\], ', "", text)
-    device = "XLA_TPU_JIT" if HAS_TPU_KERNELS else "XLA_CPU_JIT"
+    device = "XLA_TPU_JIT" if is_tpu_build() else "XLA_CPU_JIT"
     legalize = (
         f"xla-legalize-tf{{device-type={device} use-tf2xla-fallback=true prefer-tf2xla=true}}"
     )

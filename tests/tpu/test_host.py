@@ -94,6 +94,11 @@ def test_values_and_gradients_cross_between_cpu_and_tpu(tpu, mesh):
     compare(grad(there_and_back), T((7, 5), "z-"), mesh=cpu)
 
 
+def test_a_cpu_mesh_works_on_either_wheel():
+    """This much arithmetic is fused, except on tensorflow-tpu, which cannot compile for a CPU."""
+    compare(lambda x: tf.tanh(x * x + x) * x - x, T((512, 256), "x-"), mesh={"x": 2})
+
+
 def test_an_eager_copy_crosses_between_cpu_and_tpu(tpu, mesh):
     cpu = layout("z-", dr.Mesh({"z": 4}))
     on_tpu = dr.copy_to_mesh(dr.shard(X.array(), cpu), layout("yx", mesh))

@@ -15,7 +15,7 @@ from tests.tpu import bridge
 from tests.tpu.simulator import tpu_strategy
 from tf_dtensor_rewrite.graph import Builder, Graph, Value, attrs, ops
 from tf_dtensor_rewrite.graph.importer import import_graph
-from tf_dtensor_rewrite.grappler_like.tpu.kernels import NOT_BRIDGED
+from tf_dtensor_rewrite.grappler_like.tpu.kernels import NOT_BRIDGED, is_tpu_build
 from tf_dtensor_rewrite.grappler_like.tpu.replicate import strategy_run
 
 
@@ -146,7 +146,7 @@ def simplest_dtype(attr):
 
 
 def test_complex128_is_refused_where_tensorflow_knows_the_tpu(mesh):
-    if bridge.HAS_TPU_KERNELS:
+    if is_tpu_build():
         with pytest.raises(ValueError, match="Mul has no TPU kernel for complex128"):
             lower(lambda x: x * x, mesh, tf.complex128)
     else:

@@ -81,18 +81,19 @@ def _misfits(constraints: dict[str, set[tf.DType]], attrs: dict[str, Any]) -> li
 @functools.cache
 def _kernels(op: str) -> list[dict[str, set[tf.DType]]]:
     """The dtypes that each of an op's kernels takes, by attribute."""
+    # Only tensorflow-tpu lists a TPU's kernels. XLA's for the CPU are nearly the same.
+    compiler = "XLA_TPU_JIT" if is_tpu_build() else "XLA_CPU_JIT"
     return [
         {c.name: set(map(tf.as_dtype, c.allowed_values.list.type)) for c in kernel.constraint}
         for kernel in tf_private.kernels_of(op)
-        if kernel.device_type == _compiler()
+        if kernel.device_type == compiler
     ]
 
 
 @functools.cache
-def _compiler() -> str:
-    """Only tensorflow-tpu lists a TPU's kernels. XLA's for the CPU are nearly the same."""
-    known = {kernel.device_type for kernel in tf_private.kernels_of("Const")}
-    return "XLA_TPU_JIT" if "XLA_TPU_JIT" in known else "XLA_CPU_JIT"
+def is_tpu_build() -> bool:
+    """Whether the installed TensorFlow is tensorflow-tpu."""
+    return any(kernel.device_type == "XLA_TPU_JIT" for kernel in tf_private.kernels_of("Const"))
 
 
 @functools.cache
