@@ -1,6 +1,7 @@
 """Cuts a whole tensor into its devices' blocks, and joins them again, outside any program."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.layouts import Layout, Shape
+from tf_dtensor_rewrite.layouts.layout import block_size
 
 
 class Extent(NamedTuple):
@@ -37,15 +39,17 @@ def place(layout: Layout, shape: Shape, fetch: Callable[[Extent], tf.Tensor]) ->
     made: dict[Extent, tf.Tensor] = {}
     for index in mesh.local:
         if (extent := wanted[index]) not in made:
-            block = _pad(fetch(extent), extent.sizes, local)
-            with tf.device(mesh.devices[index]):
-                made[extent] = tf.identity(block)
+            made[extent] = _move(_pad(fetch(extent), extent.sizes, local), mesh.devices[index])
     return [made[wanted[index]] for index in mesh.local]
 
 
 def split(whole: tf.Tensor, layout: Layout, shape: Shape) -> list[tf.Tensor]:
     """The padded block of each local device, cut from the whole."""
-    return place(layout, shape, lambda e: whole if e.sizes == shape else tf.slice(whole, *e))
+    parts = {Extent((0,) * len(shape), shape): whole}
+    for dim, count in enumerate(layout.counts):
+        if count > 1:  # One op for all the parts along a dimension: the cost is dispatch.
+            parts = {e: p for part in parts.items() for e, p in _cut(*part, dim, count)}
+    return place(layout, shape, parts.__getitem__)
 
 
 def trim(block: tf.Tensor, sizes: Sequence[int]) -> tf.Tensor:
@@ -75,6 +79,24 @@ def _one_holder_each(layout: Layout) -> list[int]:
             "call dr.copy_to_mesh(value, layout) with a replicated layout on a mesh of them all."
         )
     return [held.index(block) for block in range(count)]
+
+
+def _cut(extent: Extent, value: tf.Tensor, dim: int, count: int) -> list[tuple[Extent, tf.Tensor]]:
+    (begin, sizes), size = extent, extent.sizes[dim]
+    edges = [min(size, index * block_size(size, count)) for index in range(count + 1)]
+    spans = [(start, stop - start) for start, stop in itertools.pairwise(edges)]
+    parts = tf.split(value, [n for _, n in spans] if size % count else count, dim)
+    return [
+        (Extent((*begin[:dim], at, *begin[dim + 1 :]), (*sizes[:dim], n, *sizes[dim + 1 :])), part)
+        for (at, n), part in zip(spans, parts)
+    ]
+
+
+def _move(block: tf.Tensor, device: str) -> tf.Tensor:
+    if ":CPU:" in device and tf.executing_eagerly():
+        return block._copy(device_name=device)  # Shares the buffer, and dispatches no op.
+    with tf.device(device):
+        return tf.identity(block)
 
 
 def _pad(block: tf.Tensor, sizes: Sequence[int], padded: Shape) -> tf.Tensor:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import random
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -29,6 +29,14 @@ _PROCESS_OWN_ATTRS = frozenset({"token", "shared_name"})
 _TELLING_PRIVATE_ATTRS = frozenset({"_axes", "_join", "_split", "_routing"})
 
 
+def executable(
+    program: Graph, captures: Sequence[Any], shapes: Sequence[Shape | None], config: Config
+) -> Callable[[Sequence[Any]], list[Any]]:
+    """What runs a program: this process alone, or all of its cluster."""
+    kind = ClusterExecutable if is_shared(program) else Executable
+    return kind(program, captures, shapes, config)
+
+
 class ClusterExecutable:
     """Takes the arguments of an Executable, and is called like one, by every process."""
 
@@ -42,12 +50,13 @@ class ClusterExecutable:
         pipeline.backend_for(program, config)  # Refuses one that cannot reach other processes.
         self._program, self._captures, self._shapes = program, captures, shapes
         self._config = config
-        self._doing = f"calling program {_fingerprint(program)}{_signature(program)}"
+        self._doing = f"calling program {_fingerprint(program)}{_plain_values(captures)}"
         self._own: _OwnPart | None = None
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
         with cluster().lock:
             self._own = self._own or self._build()
+            self._own.doing = self._doing + _plain_values(tensors)
             try:
                 return self._own(tensors)
             except tf.errors.OpError:
@@ -57,13 +66,17 @@ class ClusterExecutable:
                 raise
 
     def _build(self) -> "_OwnPart":
-        notes = cluster().meet(self._doing + " anew", [cluster().next_key, secrets.randbits(63)])
+        notes = cluster().meet(
+            f"{self._doing} for the first time, on {_signature(self._program)}",
+            [cluster().next_key, secrets.randbits(63)],
+        )
         backend = _WaryBackend(max(key for key, _ in notes))
         program = _seeded(self._program, random.Random(notes[0][1]))
         with cluster().together("lowering"):
             own = _OwnPart(program, self._captures, self._shapes, self._config, backend)
-        backend.greet()
-        own.doing, cluster().next_key = self._doing, backend.instances.next_shared_key
+        cluster().next_key = backend.instances.next_shared_key
+        with cluster().together("greeting"):
+            backend.greet()
         self._reconcile_plain_variables()
         return own
 
@@ -85,8 +98,10 @@ class ClusterExecutable:
     def _reconcile_sharded_variables(self) -> None:
         """After a failed call, some replicas of a variable may have been updated and others not."""
         for held in self._captures:
-            if isinstance(held, VariablePieces):
-                layout, mesh = held.spec.layout, held.spec.layout.mesh
+            if not isinstance(held, VariablePieces):
+                continue
+            layout, mesh = held.spec.layout, held.spec.layout.mesh
+            if mesh.count(layout.axes) < mesh.size:
                 firsts = mesh.groups(layout.axes)[0].tolist()
                 axes = {axis: mesh.axes[axis] for axis in layout.axes}
                 holders = Layout(layout.specs, Mesh(axes, [mesh.devices[i] for i in firsts]))
@@ -137,13 +152,23 @@ def shard_agreed(
 
 def _is_alike(tensors: Sequence[tf.Tensor], doing: str) -> bool:
     """Whether the tensors are the same in every process."""
+    dtypes = [tensor.dtype.name for tensor in tensors]
+    return len(set(cluster().meet(f"{doing} of {dtypes}", _digest(tensors)))) == 1
+
+
+def _plain_values(items: Sequence[Any]) -> str:
+    """Plain tensors count as replicated. Unequal ones could send processes down other branches."""
+    plain = [x for x in items if isinstance(x, tf.Tensor) and x.dtype.is_numpy_compatible]
+    return f" with plain tensors {_digest(plain)}" if plain else ""
+
+
+def _digest(tensors: Sequence[tf.Tensor]) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(str(tensor.shape).encode())
         if tensor.shape.num_elements():
             digest.update(tf.fingerprint(tf.reshape(tensor, [1, -1])).numpy().tobytes())
-    dtypes = [tensor.dtype.name for tensor in tensors]
-    return len(set(cluster().meet(f"{doing} of {dtypes}", digest.hexdigest()))) == 1
+    return digest.hexdigest()[:16]
 
 
 def _leaders(whole: tf.Tensor, layout: Layout) -> ShardedTensor:
@@ -159,13 +184,12 @@ def _copy(value: ShardedTensor, layout: Layout) -> ShardedTensor:
 
 
 @functools.lru_cache(maxsize=256)
-def _copier(spec: TensorSpec, layout: Layout) -> Executable | ClusterExecutable:
+def _copier(spec: TensorSpec, layout: Layout) -> Callable[[Sequence[Any]], list[Any]]:
     shape = tuple(spec.shape)
     program = Graph([Value(spec.dtype, spec.layout.local_shape(shape), layout=spec.layout)])
     block = Block(program.params[0], spec.layout, shape)
     program.results = [copy_block(Builder(program.nodes, layout.mesh), block, layout)]
-    kind = ClusterExecutable if is_shared(program) else Executable
-    return kind(program, [], [shape], Config())
+    return executable(program, [], [shape], Config())
 
 
 def _seeded(program: Graph, rng: random.Random) -> Graph:
@@ -180,8 +204,7 @@ def _seeded(program: Graph, rng: random.Random) -> Graph:
 
 def _signature(program: Graph) -> str:
     """Tells people which program it is."""
-    blocks = [f"{v.name}: {v.dtype.name}{list(v.sizes)}" for v in program.params if v.name]
-    return f"({', '.join(blocks)})"
+    return ", ".join(f"{v.dtype.name}{list(v.sizes)}" for v in program.params) or "nothing"
 
 
 def _fingerprint(program: Graph) -> str:

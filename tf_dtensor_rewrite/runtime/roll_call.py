@@ -72,7 +72,7 @@ class Cluster:
         plans = "".join(f"\n  {_process(h)} is {plan}" for h, plan in zip(self.hosts, doings))
         error = MeshError(
             f"The processes are running different programs:{plans}\nEvery process must make the "
-            "same calls in the same order, with the same shapes, layouts, constants and seeds."
+            "same calls in the same order, with the same shapes, layouts, seeds and plain values."
         )
         if EXITING in doings:
             self._ended = error

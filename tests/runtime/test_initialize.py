@@ -1,0 +1,45 @@
+"""The refusals of `initialize`, all of which come before it opens a port."""
+
+import json
+
+import pytest
+import tensorflow as tf
+
+import tf_dtensor_rewrite as dr
+
+TWO, FIRST = {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}, {"type": "worker", "index": 0}
+
+
+@pytest.fixture(autouse=True)
+def started():
+    """Once TensorFlow has started, not even a well-formed TF_CONFIG starts a server."""
+    tf.constant(0)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("", "is not set"),
+        ("{cluster}", "is not JSON"),
+        ([], "no 'cluster' section"),
+        ({"cluster": TWO}, "no 'task' section"),
+        ({"cluster": TWO, "task": {"type": "worker", "index": 2}}, "not in its cluster"),
+        ({"cluster": TWO, "task": {"type": "worker"}}, "not in its cluster"),
+        ({"cluster": TWO, "task": {"type": ["chief"], "index": 0}}, "not in its cluster"),
+        ({"cluster": TWO | {"ps": ["127.0.0.1:2224"]}, "task": FIRST}, "the job 'ps'"),
+        ({"cluster": {"worker": ["127.0.0.1"]}, "task": FIRST}, "host:port"),
+        ({"cluster": {"worker": "127.0.0.1:2222"}, "task": FIRST}, "host:port"),
+        ({"cluster": {"worker": ["127.0.0.1:2222"] * 2}, "task": FIRST}, "same address"),
+        ({"cluster": TWO, "task": FIRST}, "already started"),
+    ],
+)
+def test_says_what_is_wrong(monkeypatch, config, message):
+    monkeypatch.setenv("TF_CONFIG", config if isinstance(config, str) else json.dumps(config))
+    with pytest.raises(dr.MeshError, match=message):
+        dr.initialize()
+
+
+def test_a_mesh_of_another_process_points_to_initialize():
+    mesh = dr.Mesh({"x": 1}, ["/job:worker/task:1/device:CPU:0"])
+    with pytest.raises(dr.MeshError, match=r"dr.initialize\(\)"):
+        dr.shard([1], dr.Layout(["x"], mesh))
