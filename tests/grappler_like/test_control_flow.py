@@ -99,7 +99,7 @@ def test_an_unchanging_operand_is_gathered_once_before_the_loop(config):
 
 def test_a_variable_that_a_loop_only_reads_is_gathered_once_for_both_directions():
     def fn(steps, v):
-        return tf.scan(lambda h, x: tf.tanh(h @ tf.transpose(v) + x), steps)
+        return tf.scan(lambda h, x: tf.tanh(h @ v + x), steps)
 
     steps, v = T((4, 64, 8), "-x-"), T((8, 8), "x-", variable=True)
     program = compare(grad(fn), steps, v, out="-x-,x-", tol=1e-3)

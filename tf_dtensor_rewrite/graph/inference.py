@@ -45,7 +45,8 @@ class _Type(NamedTuple):
 def infer(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> list[Value]:
     """New values for the outputs of an op. Raises ValueError if the operands do not fit it."""
     public = tuple([item for item in attrs.items() if item[0][0] != "_"])
-    outputs = _infer(op, tuple(map(_type_of, inputs)), public)
+    is_foldable = all(value.const is not None for value in inputs)
+    outputs = _infer(op, tuple([_type_of(value, is_foldable) for value in inputs]), public)
     if ops.COMPILED in attrs:  # TensorFlow's own kernel would give other values.
         return [value.like() for value in outputs]
     if containers.is_container_op(op, inputs):
@@ -57,10 +58,11 @@ def infer(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> list[Va
     return outputs
 
 
-def _type_of(value: Value) -> _Type:
+def _type_of(value: Value, is_foldable: bool) -> _Type:
     if value.dtype is tf.variant:  # What it holds is no business of a shape function.
         return _Type(value.dtype, None)
-    const = value.const
+    # No shape depends on just one float, and each new one would cost a lookup of its own.
+    const = value.const if is_foldable or not value.dtype.is_floating else None
     small = const is not None and const.size <= FOLD_LIMIT and const.dtype != object
     data = const.tobytes() if small and const is not None else None
     return _Type(value.dtype, value.shape, value.content, data, value.partial)
@@ -79,10 +81,9 @@ def _infer(op: str, types: tuple[_Type, ...], items: tuple[tuple[str, Any], ...]
     attrs = dict(items)
     if tf_private.registered_op(op) is None or _names_function(op):
         return [Value(dtype, None) for dtype in ops.output_dtypes(op, attrs)]
-    with tf.Graph().as_default() as scratch:
-        operands = [_stand_in(type_) for type_ in types]
-        traced = scratch.create_op(op, operands, attrs=attr_values.encode_all(op, attrs))
-    outputs = [describe(tensor) for tensor in traced.outputs]
+    scratch = tf.Graph()
+    operands = [_stand_in(scratch, type_) for type_ in types]
+    outputs = [describe(tensor) for tensor in _trace(scratch, op, operands, **attrs)]
     for output, array in zip(outputs, _evaluate(op, types, attrs, outputs)):
         if array is None:
             continue
@@ -98,20 +99,28 @@ def _names_function(op: str) -> bool:
     return any("func" in attr.type for attr in ops.op_def(op).attr)
 
 
-def _stand_in(type_: _Type) -> tf.Tensor:
+def _trace(
+    scratch: tf.Graph, op: str, operands: list[tf.Tensor], /, **attrs: Any
+) -> list[tf.Tensor]:
+    return scratch.create_op(op, operands, attrs=attr_values.encode_all(op, attrs)).outputs
+
+
+def _stand_in(scratch: tf.Graph, type_: _Type) -> tf.Tensor:
     """A tensor in the scratch graph that tells a shape function all that is known."""
     dtype, shape, content, data, partial = type_
     if data is not None:
-        return tf.constant(_array(type_), dtype)
+        proto = tf_private.AttrValue(tensor=tf.make_tensor_proto(_array(type_), dtype))
+        value = attr_values.Opaque(proto.SerializeToString())
+        return _trace(scratch, "Const", [], dtype=dtype, value=value)[0]
     if partial is not None and shape:
-        unknown = tf.raw_ops.Placeholder(dtype=dtype, shape=[])
-        return tf.stack([unknown if n is None else tf.constant(n, dtype) for n in partial])
-    if dtype not in (tf.resource, tf.variant):
-        return tf.raw_ops.Placeholder(dtype=dtype, shape=shape)
-    handle = tf.raw_ops.Placeholder(dtype=dtype, shape=[] if content else None)
+        sizes = [None if n is None else _with_unknowns([n], dtype).tobytes() for n in partial]
+        entries = [_stand_in(scratch, _Type(dtype, (), data=size)) for size in sizes]
+        return _trace(scratch, "Pack", entries, T=dtype, N=len(entries))[0]
+    own_shape = shape if dtype != tf.resource else () if content else None
+    (tensor,) = _trace(scratch, "Placeholder", [], dtype=dtype, shape=tf.TensorShape(own_shape))
     if content and dtype == tf.resource:
-        tf_private.set_handle_content(handle, content, tf.TensorShape(shape))
-    return handle
+        tf_private.set_handle_content(tensor, content, tf.TensorShape(shape))
+    return tensor
 
 
 def _array(type_: _Type) -> np.ndarray:

@@ -32,6 +32,8 @@ MEETINGS = ("Collective", "Send", "Recv")
 COMPILED = "_compiled"
 """Marks an op from a function with `jit_compile=True` that only XLA runs as the user meant it."""
 
+# Marked stateless, though two runs may differ.
+_UNREPEATABLE = frozenset({"PyFuncStateless", "FractionalAvgPool", "FractionalMaxPool"})
 _DRAWS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
 
 
@@ -88,7 +90,7 @@ def _effect(op: str) -> Effect:
     if op in READS:
         return Effect.READ
     if not signature.is_stateful:
-        return Effect.DRAW if op == "PyFuncStateless" else Effect.NONE
+        return Effect.DRAW if op in _UNREPEATABLE else Effect.NONE
     if op.startswith(_DRAWS) and not op.endswith(("Dataset", "DatasetV2", "Queue", "QueueV2")):
         return Effect.DRAW
     if op.startswith(MEETINGS):

@@ -20,7 +20,7 @@ from tf_dtensor_rewrite.graph.containers import (
 from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.graph.shapes import are_compatible, common_shape
 from tf_dtensor_rewrite.grappler_like.layout_lattice import fitted, merged
-from tf_dtensor_rewrite.layouts import Layout, Mesh
+from tf_dtensor_rewrite.layouts import Layout
 
 ELEMENTS, ELEMENT_SHAPE = "_elements", "_element_shape"
 """Attributes of an op on sharded elements: their layout, and their whole shape."""
@@ -41,14 +41,14 @@ class ContainerLayouts:
         boundary = {*graph.params, *graph.results}
         for family in _families(graph):
             is_closed = boundary.isdisjoint(family.containers)
-            if is_closed and all(map(_is_understood, family.nodes)):
+            if is_closed and family.nodes and all(map(_is_understood, family.nodes)):
                 self._families.append(family)
                 self._sort_elements(family.nodes)
 
     def _sort_elements(self, nodes: Sequence[Node]) -> None:
         """Puts the ops on one mesh, and groups those whose elements could be the same tensors."""
         filling = [node for node in nodes if access_of(node.op).put is not None]
-        mesh = (filling or nodes)[-1].mesh if nodes else None
+        mesh = (filling or nodes)[-1].mesh
         groups: list[list[tuple[Node, Value]]] = []
         for node in nodes:
             node.mesh = mesh
@@ -85,22 +85,21 @@ class ContainerLayouts:
     def settle(self) -> None:
         """Writes the final layouts into the graph."""
         for family in self._families:
+            mesh = family.nodes[0].mesh
+            assert mesh is not None
             axes: dict[str, None] = {}
             for node in family.nodes:
                 element = self._elements.get(node)
-                assert node.mesh is not None
                 for value in node.outputs:
-                    value.layout = Layout.replicated(node.mesh, value.rank)
+                    value.layout = Layout.replicated(mesh, value.rank)
                 if element and element.layout and element.layout.axes:
                     shape = tf.TensorShape(element.shape)
                     node.attrs = node.attrs | {ELEMENTS: element.layout, ELEMENT_SHAPE: shape}
                     axes |= dict.fromkeys(element.layout.axes)
                     if access_of(node.op).get is not None:
                         self.forward(node)
-            if axes:  # There is one container for each block.
-                layout = Layout.of(_mesh_of(family), [tuple(axes)])
-                for container in family.containers:
-                    container.layout = layout
+            for container in family.containers:  # There is one for each block.
+                container.layout = Layout.of(mesh, [tuple(axes)] if axes else [])
 
 
 def elements_layout(node: Node) -> Layout | None:
@@ -121,11 +120,6 @@ def operand_layouts(node: Node) -> list[Layout]:
 
 def _tensor_layout(elements: Layout, stacked: bool, tensor: Value) -> Layout:
     return fitted(Layout.of(elements.mesh, [()] * stacked + list(elements.dims)), tensor)
-
-
-def _mesh_of(family: _Family) -> Mesh:
-    assert family.nodes[0].mesh is not None
-    return family.nodes[0].mesh
 
 
 def _may_be_same(first: Value, second: Value) -> bool:

@@ -20,7 +20,7 @@ from tf_dtensor_rewrite.grappler_like.container_layouts import ContainerLayouts,
 from tf_dtensor_rewrite.grappler_like.layout_lattice import agreed, fitted, merged
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.rules import Rule, rule_for
-from tf_dtensor_rewrite.rules.assignment import Port, choose, follow
+from tf_dtensor_rewrite.rules.assignment import Assignment, Port, choose, follow
 from tf_dtensor_rewrite.rules.notation import Factors
 
 
@@ -37,6 +37,16 @@ def applicable_rule(node: Node) -> tuple[Rule, Factors] | None:
     """The node's rule. None holds for XLA's random numbers, which are made in another order."""
     is_xla_random = COMPILED in node.attrs and is_stateless_random(node.op)
     return None if is_xla_random or node.op == "Const" else rule_for(node)
+
+
+def expected_assignment(node: Node) -> Assignment | None:
+    """How an op would be divided, if every value lay as propagation has it."""
+    assert node.mesh is not None
+    if (found := applicable_rule(node)) is None:
+        return None
+    operands = tuple([Port.of(value, value.layout) for value in node.inputs])
+    results = tuple([Port.of(value, value.layout) for value in node.outputs])
+    return choose(found[1], node.mesh, operands, results)
 
 
 def _adopt(value: Value, *sources: Value) -> None:
@@ -125,10 +135,6 @@ def _operand_layouts(node: Node) -> Sequence[Layout | None]:
         return [node.output.layout]
     if is_container_op(node.op, node.inputs):
         return operand_layouts(node)
-    operands = tuple([Port.of(value, value.layout) for value in node.inputs])
-    results = tuple([Port.of(value, value.layout) for value in node.outputs])
-    if (found := applicable_rule(node)) and (
-        choice := choose(found[1], node.mesh, operands, results)
-    ):
+    if choice := expected_assignment(node):
         return choice.operands
     return [Layout.replicated(node.mesh, value.rank) for value in node.inputs]

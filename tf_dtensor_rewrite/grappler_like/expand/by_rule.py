@@ -1,6 +1,5 @@
 """Expands an op by its rule: gives its factors their axes, then runs it on blocks."""
 
-import collections
 import dataclasses
 from collections.abc import Sequence
 
@@ -11,6 +10,7 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.graph.shapes import are_compatible, merge_shapes
 from tf_dtensor_rewrite.grappler_like.assign_meshes import assign_meshes
+from tf_dtensor_rewrite.grappler_like.expand.pending_sums import passing_sums
 from tf_dtensor_rewrite.grappler_like.expand.scope import Placed, Scope, local_value
 from tf_dtensor_rewrite.grappler_like.propagate_layouts import applicable_rule, propagate_layouts
 from tf_dtensor_rewrite.layouts import Axes
@@ -27,7 +27,7 @@ def expand_by_rule(scope: Scope, node: Node) -> list[Placed] | None:
     if uses_plain_resource or not (found := applicable_rule(node)):
         return None
     rule, factors = found
-    passing = _passing_sums(scope, node, rule)
+    passing = passing_sums(scope, node, rule)
     operands = tuple([Port.of(value, scope.layout(value)) for value in node.inputs])
     results = tuple([Port.of(value, value.layout) for value in node.outputs])
     if not (choice := choose(factors, node.mesh, operands, results, passing)):
@@ -43,19 +43,6 @@ def expand_by_rule(scope: Scope, node: Node) -> list[Placed] | None:
         return _decomposed(scope, node, rule, blocks)
     site = Site(scope.b, node, rule, factors, blocks, choice.results, choice.axes)
     return _on_blocks(scope, site, passing)
-
-
-def _passing_sums(scope: Scope, node: Node, rule: Rule) -> Axes:
-    """The pending sums that are cheaper to take after a linear op than before it."""
-    terms = [node.inputs[index] for index in rule.linear]
-    layouts = {v: scope.layout(v) for v in terms if scope.uses[v] == terms.count(v)}
-    partial = {v: layout for v, layout in layouts.items() if layout and layout.pending}
-    if not partial or node.output.size > sum(value.size for value in partial):
-        return ()
-    counts = collections.Counter(axis for layout in partial.values() for axis in layout.pending)
-    sharding = {axis for v in node.inputs if (layout := scope.layout(v)) for axis in layout.axes}
-    enough = min(2, len(set(terms)))
-    return tuple(axis for axis, count in counts.items() if count >= enough and axis not in sharding)
 
 
 def _on_blocks(scope: Scope, site: Site, passing: Axes) -> list[Placed]:

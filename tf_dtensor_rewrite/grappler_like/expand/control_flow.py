@@ -5,17 +5,15 @@ before it starts, and a sum that it accumulates stays pending until it ends.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, Node, Origin, Value
+from tf_dtensor_rewrite.grappler_like.expand.pending_sums import accumulated_sums
 from tf_dtensor_rewrite.grappler_like.expand.scope import Placed, Scope, local_value
-from tf_dtensor_rewrite.grappler_like.layout_lattice import merged
 from tf_dtensor_rewrite.layouts import Layout
-
-_SUMS = frozenset({"Add", "AddV2", "AddN", "Sub"})
 
 _Import = tuple[Value, Layout]
 """An operand of a loop, and another layout in which the loop needs it."""
@@ -57,7 +55,7 @@ def expand_loop(scope: Scope, node: Node) -> list[Placed]:
     ]
     step = _LoopScope(body, scope, node.inputs, fixed)
     local_body = step.function(carried, carried)
-    if sums := dict(_pending_sums(step, cond)):
+    if sums := dict(accumulated_sums(step, cond)):
         carried = [sums.get(index, layout) for index, layout in enumerate(carried)]
         step = _LoopScope(body, scope, node.inputs, fixed)
         local_body = step.function(carried, carried)
@@ -98,29 +96,6 @@ class _LoopScope(Scope):
 
     def imported(self, key: _Import) -> Value:
         return self._params.setdefault(key, local_value(*key))
-
-
-def _pending_sums(step: Scope, cond: Graph) -> Iterator[tuple[int, Layout]]:
-    """The carries that only have partial sums added to them, and the layouts of those sums."""
-    body, tested = step.graph, cond.users()
-    users = body.users()
-    for index, (param, result) in enumerate(zip(body.params, body.results)):
-        if param.is_handle or tested[cond.params[index]]:
-            continue
-        layouts = (step.made[v] for v in _addends(step, users, param, result) if step.uses[v] == 1)
-        if layout := next((each for each in layouts if each and each.pending), None):
-            yield index, merged(layout, param.layout)
-
-
-def _addends(
-    step: Scope, users: Mapping[Value, Sequence[Node]], total: Value, result: Value
-) -> list[Value]:
-    """What is added to `total` to give `result`. Nothing, if anything else looks at the total."""
-    addends = []
-    while step.uses[total] == 1 and users[total] and users[total][0].op in _SUMS:
-        addends += [v for v in users[total][0].inputs if v is not total and v.shape == total.shape]
-        total = users[total][0].output
-    return addends if total is result and step.uses[total] == 1 else []
 
 
 def _refuse_chosen_variables(node: Node, handles: Sequence[Value]) -> None:

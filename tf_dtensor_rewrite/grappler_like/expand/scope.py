@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -54,6 +55,10 @@ class Scope:
         self.uses.update(graph.results)
         self.made: dict[Value, Layout | None] = {}
         self.versions: dict[Value, dict[Layout | None, Value]] = {}
+
+    @functools.cached_property
+    def users(self) -> dict[Value, list[Node]]:
+        return self.graph.users()
 
     def inline(self, operands: Sequence[Placed]) -> list[Placed]:
         """Expands the nodes on these operands, and returns the results as they lie."""

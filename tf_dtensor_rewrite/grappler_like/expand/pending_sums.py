@@ -1,0 +1,70 @@
+"""Decides which partial sums stay pending, so that several can share one reduction.
+
+y = AddV2(AllReduce(p), AllReduce(q))      ->      y = AllReduce(AddV2(p, q))
+"""
+
+import collections
+from collections.abc import Iterator
+
+from tf_dtensor_rewrite.graph import Graph, Node, Value
+from tf_dtensor_rewrite.grappler_like.expand.scope import Scope
+from tf_dtensor_rewrite.grappler_like.layout_lattice import merged
+from tf_dtensor_rewrite.grappler_like.propagate_layouts import expected_assignment
+from tf_dtensor_rewrite.layouts import Axes, Layout
+from tf_dtensor_rewrite.rules import Rule
+
+_SUMS = frozenset({"Add", "AddV2", "AddN", "Sub"})
+
+
+def passing_sums(scope: Scope, node: Node, rule: Rule) -> Axes:
+    """The pending sums that are cheaper to take after a linear op than before it."""
+    terms = [node.inputs[index] for index in rule.linear]
+    layouts = {v: scope.layout(v) for v in terms if scope.uses[v] == terms.count(v)}
+    partial = {v: layout for v, layout in layouts.items() if layout and layout.pending}
+    if not partial or node.output.size > sum(value.size for value in partial):
+        return ()
+    counts = collections.Counter(axis for layout in partial.values() for axis in layout.pending)
+    sharding = {axis for v in node.inputs if (layout := scope.layout(v)) for axis in layout.axes}
+
+    def is_shared(axis: str) -> bool:
+        later = (v for addition in _additions(scope, node.output) for v in addition.inputs)
+        return counts[axis] > 1 or any(axis in _expected_sums(scope, value) for value in later)
+
+    is_alone = len(set(terms)) == 1
+    return tuple(axis for axis in counts if axis not in sharding and (is_alone or is_shared(axis)))
+
+
+def accumulated_sums(step: Scope, cond: Graph) -> Iterator[tuple[int, Layout]]:
+    """The carries of an expanded loop body that only have partial sums added, and their layouts."""
+    body, tested = step.graph, cond.users()
+    for index, (param, result) in enumerate(zip(body.params, body.results)):
+        additions = list(_additions(step, param))
+        is_total = additions and additions[-1].output is result and step.uses[result] == 1
+        if not is_total or tested[cond.params[index]]:
+            continue
+        terms = (v for node in additions for v in node.inputs if v.shape == param.shape)
+        layouts = (step.made[value] for value in terms if step.uses[value] == 1)
+        if layout := next((each for each in layouts if each and each.pending), None):
+            yield index, merged(layout, param.layout)
+
+
+def _additions(scope: Scope, total: Value) -> Iterator[Node]:
+    """The ops that add to a value, one after another, while nothing else looks at the total."""
+    while scope.uses[total] == 1 and scope.users[total]:
+        (user,) = scope.users[total]
+        if user.op not in _SUMS or user.output.shape != total.shape:
+            return
+        yield user
+        total = user.output
+
+
+def _expected_sums(scope: Scope, term: Value) -> Axes:
+    """The sums pending in a term, or likely to be once it has been made."""
+    if scope.uses[term] > 1:
+        return ()
+    if term in scope.made:
+        layout = scope.layout(term)
+    else:
+        choice = expected_assignment(term.node) if term.node else None
+        layout = choice.results[term.index] if choice else None
+    return layout.pending if layout else ()
