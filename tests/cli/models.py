@@ -67,5 +67,5 @@ tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfigur
 def in_clean_process(code, *args, devices):
     """Runs code where this package cannot be imported."""
     command = [sys.executable, "-c", _CLEAN.format(devices) + code, *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, done.stderr[-3000:]

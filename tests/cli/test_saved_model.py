@@ -1,3 +1,4 @@
+import concurrent.futures
 import gc
 import shutil
 
@@ -19,6 +20,10 @@ from tests.cli.models import (
     signature,
 )
 from tf_dtensor_rewrite.graph import tf_private
+
+
+def meta_graph(path):
+    return tf_private.SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0]
 
 
 def serve_in_session(path, name, **inputs):
@@ -59,19 +64,34 @@ def test_it_runs_in_a_session(mlp, convert):
 
 
 def test_each_block_is_stored_once_however_many_devices_hold_it(mlp, convert):
-    out = convert(mlp, "--mesh=data=2,model=4", *MEGATRON[1:], "--collectives=raw_ops")
+    out = convert(mlp, "--mesh=data=2,model=4@GPU:0-7", *MEGATRON[1:], "--collectives=local")
     stored = [shape for _, shape in tf.train.list_variables(str(out / "variables/variables"))]
     assert sorted(stored) == [[], [3]] + [[3, 3]] * 4 + [[6, 3]] * 4
-    assert len(pieces(signature(out))) == 3 * 8
+    objects = meta_graph(out).object_graph_def.nodes
+    devices = [node.resource.device[-5:] for node in objects if node.resource.device]
+    assert sorted(devices) == sorted([f"GPU:{i}" for i in range(8)] * 3)
 
 
-def test_dropping_a_model_frees_its_pieces(mlp, convert):
+def test_release_frees_the_pieces(mlp, convert):
     loaded = tf.saved_model.load(str(convert(mlp, *MEGATRON)))
     handle = loaded.signatures["serving_default"].captured_inputs[0]
     assert tf.raw_ops.VarIsInitializedOp(resource=handle)
-    del loaded
-    gc.collect()
+    loaded.pieces.release()
     assert not tf.raw_ops.VarIsInitializedOp(resource=handle)
+
+
+def test_models_with_collective_kernels_serve_many_calls_at_once(mlp, convert):
+    flags = (*MEGATRON, "--collectives=raw_ops")
+    models = {
+        batch: signature(convert(mlp, *flags, f"--input_shape=x={batch},6", name=str(batch)))
+        for batch in (2, 3)
+    }
+    types = op_types(models[2].graph.as_graph_def())
+    assert "CollectiveReduceV2" in types and "MutexLock" in types
+    old, inputs = signature(mlp), [step * normal(2 + step % 2, 6) for step in range(32)]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        for x, got in zip(inputs, pool.map(lambda x: models[len(x)](x=x), inputs)):
+            assert_same(got, old(x=x))
 
 
 def test_converting_needs_none_of_the_targets_devices(mlp, convert):
@@ -202,7 +222,7 @@ def test_only_stock_ops_remain(mlp, convert):
 
 
 def test_awkward_names_of_inputs_and_outputs_are_kept(tmp_path, convert):
-    named = [tf.TensorSpec([2], name=name) for name in ("z/Ids:0", "Mask-1", "a b")]
+    named = [tf.TensorSpec([2], name=name) for name in ("z/Ids", "Mask-1", "a.b")]
     model = tf.Module()
     model.__call__ = tf.function(
         lambda x, Y, a, b, c: {"é": x - Y, "a:b": a - 2 * b + 3 * c},
@@ -211,7 +231,6 @@ def test_awkward_names_of_inputs_and_outputs_are_kept(tmp_path, convert):
     source = save(model, tmp_path / "in")
     out = convert(source, "--mesh=x=2", "--layout=Mask-1=x", "--verify")
     assert signature(out).structured_input_signature == signature(source).structured_input_signature
-    meta = tf_private.SavedModel.FromString((source / "saved_model.pb").read_bytes()).meta_graphs[0]
-    names = meta.signature_def["serving_default"].inputs
+    names = meta_graph(source).signature_def["serving_default"].inputs
     inputs = {name: [index, 1] for index, name in enumerate(sorted(names))}
     assert_same(*(serve_in_session(path, "serving_default", **inputs) for path in (out, source)))

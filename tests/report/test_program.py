@@ -135,3 +135,25 @@ def test_the_text_stays_short_for_a_large_program():
     text = str(lower(lambda state: [tf.reduce_sum(x, 0) for x in state.values()], tensors))
     assert len(text.splitlines()) < 80
     assert max(map(len, text.splitlines())) < 140
+
+
+def test_what_only_a_failed_check_would_show_is_not_counted():
+    def checked(x):
+        tf.debugging.assert_greater(x, 0.0)
+        return x
+
+    program = lower(checked, spec([4096, 1024], "x", None))
+    assert [c.kind for c in program.collectives] == ["all_reduce"]
+    assert program.bytes_per_device < 8 and not program.fallbacks
+    assert program.peak_bytes_per_device < 2 * 4096 * 1024
+
+
+def test_a_large_gather_for_a_fallback_warns_once_with_its_line(recwarn):
+    line = next_line()
+    fn = dr.function(tf.function(lambda x: [tf.io.serialize_tensor(t) for t in (x, -x)]))
+    assert fn.lower(spec([8, 8], "x", None)).fallbacks == ["SerializeTensor"] * 2
+    assert not recwarn
+    for _ in range(2):
+        str(fn.lower(spec([1024, 1024], "x", None)))
+    (warning,) = recwarn
+    assert line in str(warning.message) and "SerializeTensor" in str(warning.message)

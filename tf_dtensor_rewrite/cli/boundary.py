@@ -35,17 +35,14 @@ def with_whole_tensors(
         shapes: The whole shape of each result.
     """
     before, after = Builder().on(_HOST), Builder().on(_HOST)
-    read = {value for node in lowered.nodes for value in node.inputs} | set(lowered.results)
     given, made = iter(lowered.params), iter(lowered.results)
     feeds: dict[Value, Feed] = {}
     parts: dict[Value, Value] = {}
     for param, source in zip(program.params, sources, strict=True):
         own = {device: next(given) for device in ports(param, backend)}
         if source.is_in_pieces:
-            # A copy of a replicated weight that nothing reads would only slow the load down.
-            is_sharded = source.layout and source.layout.axes and param.is_resource
-            feeds |= {v: Feed(source, d) for d, v in own.items() if is_sharded or v in read}
-        elif read.intersection(own.values()) or source.kind == "input":
+            feeds |= {value: Feed(source, device) for device, value in own.items()}
+        else:
             feeds[whole := source.value.like()] = Feed(source)
             parts |= {v: _part(before, whole, source.layout, d) for d, v in own.items()}
     for node in lowered.nodes:

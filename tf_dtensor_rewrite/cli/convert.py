@@ -1,12 +1,16 @@
 """Takes each entry of a model through the pipeline, with one layout for each weight in all."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 
-from tf_dtensor_rewrite.cli import meshes
+from tf_dtensor_rewrite.cli import auto, meshes
 from tf_dtensor_rewrite.cli.boundary import with_whole_tensors
 from tf_dtensor_rewrite.cli.matching import check_sizes_are_known
 from tf_dtensor_rewrite.cli.model import Converted, Entry, Source
+from tf_dtensor_rewrite.collectives.groups import FIRST_SHARED_KEY, Instance, Instances
+from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Graph
@@ -26,12 +30,14 @@ def plan(
     progress: Progress,
     *,
     replicate: bool,
+    search: bool,
 ) -> dict[Entry, Program]:
     """Partitions each entry, and gives its sources the layouts that they still lack.
 
     Args:
         given: The meshes of the flags. The first is the default.
         replicate: Whether a variable without a layout is replicated, or left as it is.
+        search: Whether to search for the layouts that neither flags nor annotations give.
     """
     graphs = {}
     for entry in entries:
@@ -52,6 +58,9 @@ def plan(
         meshes.adopt_annotations(graph, sources[entry])
     programs = {}
     for entry in entries:
+        if search:
+            progress(f"Searching layouts for {entry.name}")
+            auto.choose_layouts(settle(entry), sources[entry], default, config)
         progress(f"Partitioning {entry.name}")
         if replicate:
             meshes.replicate_variables(settle(entry), sources[entry], default)
@@ -75,6 +84,8 @@ def lower(
                 "process. Annotate it with a mesh of such devices."
             )
     backend = pipeline.backend_for(together, config)
+    if isinstance(backend, RawOpsBackend):
+        backend.instances = _StoredInstances(programs.values())
     converted = {}
     for entry, program in programs.items():
         progress(f"Lowering {entry.name}")
@@ -83,6 +94,21 @@ def lower(
         sources = list(entry.parameters.values())
         converted[entry] = with_whole_tensors(lowered, program.graph, backend, sources, shapes)
     return converted
+
+
+class _StoredInstances(Instances):
+    """Draws instance keys from the plan, so that two models in one process do not share any.
+
+    They lie above those that a running process hands out, and below those of a cluster.
+    """
+
+    def __init__(self, programs: Iterable[Program]) -> None:
+        super().__init__(FIRST_SHARED_KEY)
+        plans = repr([(program.placements, program.collectives) for program in programs])
+        self._keys = itertools.count((1 << 28) + zlib.crc32(plans.encode()) % (1 << 29))
+
+    def take(self, devices: tuple[str, ...], count: int = 1) -> Instance:
+        return Instance.of(devices, next(self._keys))
 
 
 def _default_mesh(given: Sequence[Mesh], graphs: Sequence[Graph]) -> Mesh:

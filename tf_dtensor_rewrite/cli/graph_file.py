@@ -1,7 +1,7 @@
 """A GraphDef in binary or text: reads it, and writes what it becomes."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,7 @@ import tensorflow as tf
 from google.protobuf import message, text_format
 
 from tf_dtensor_rewrite.cli.boundary import block_of
-from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Runner, Source, sources_of
+from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Rewrite, Runner, Source, sources_of
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.graph.exporter import export_graph
 from tf_dtensor_rewrite.graph.importer import import_graph
@@ -68,9 +68,7 @@ class GraphFile:
                 graph.nodes.append(Node("NoOp", [], {}, [], entry.name, controls=(*part.targets,)))
         self._save(export_graph(graph, names, annotate=False), path)
 
-    def write_after_passes(
-        self, rewrite: Callable[[GraphDef, Sequence[str]], GraphDef], path: Path
-    ) -> None:
+    def write_after_passes(self, rewrite: Rewrite, path: Path) -> None:
         graph_def = self._pinned()
         layouts = {s.name: s.layout for s in sources_of(self.entries) if s.layout}
         for node in graph_def.node:

@@ -1,7 +1,6 @@
 """`tf-dtensor-rewrite`: reads a model, shards it, checks it, and writes it with its plan."""
 
 import contextlib
-import functools
 import itertools
 import sys
 import time
@@ -15,15 +14,16 @@ from google.protobuf import text_format
 
 from tf_dtensor_rewrite import grappler_like
 from tf_dtensor_rewrite.cli import convert, destination, flags, matching, syntax
+from tf_dtensor_rewrite.cli.auto import AUTO
 from tf_dtensor_rewrite.cli.checkpoint import gist
 from tf_dtensor_rewrite.cli.graph_file import GraphFile
-from tf_dtensor_rewrite.cli.model import Model, sources_of
+from tf_dtensor_rewrite.cli.model import Model, Rewrite, sources_of
 from tf_dtensor_rewrite.cli.saved_model import SavedModel
 from tf_dtensor_rewrite.cli.verify import verify
+from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.exporter import export_graph
-from tf_dtensor_rewrite.graph.tf_private import GraphDef
 from tf_dtensor_rewrite.layouts import Mesh, configure_cpu_devices
 from tf_dtensor_rewrite.report import page
 
@@ -64,7 +64,7 @@ def _execute(options: Any) -> None:
     progress = _progress(options.quiet)
     source, targets = _paths(options)
     meshes = syntax.parse_meshes(options.mesh)
-    layouts = [syntax.parse_layout(text, meshes) for text in options.layout]
+    layouts = [syntax.parse_layout(text, meshes) for text in options.layout if text != AUTO]
     pins = [syntax.parse_input_shape(text) for text in options.input_shape]
     dump = _dumper(targets["--dump_dir"]) if options.dump_dir else None
     config = flags.config_of(options, after_pass=dump)
@@ -76,23 +76,19 @@ def _execute(options: Any) -> None:
     matching.pin_shapes(sources_of(model.entries), pins)
     matching.apply_layouts(sources_of(model.entries), layouts)
 
-    def rewrite(graph_def: GraphDef, outputs: Sequence[str]) -> GraphDef:
-        return grappler_like.rewrite(graph_def, options.passes, outputs=outputs, config=config)
-
-    if options.passes:
-        programs, write = {}, functools.partial(model.write_after_passes, rewrite)
-    else:
-        programs = convert.plan(model.entries, meshes, config, progress, replicate=source.is_dir())
-
-        def write(path: Path) -> None:  # type: ignore[misc]
-            converted = convert.lower(programs, config, progress)
-            progress("Writing the model")
-            model.write(converted, path)
-
+    programs = {}
+    if not options.passes:
+        how = {"replicate": source.is_dir(), "search": AUTO in options.layout}
+        programs = convert.plan(model.entries, meshes, config, progress, **how)
     notes = [f"== {entry.name}\n{program}\n" for entry, program in programs.items()]
     if options.output:
         with destination.staged(targets["--output"]) as path:
-            write(path)
+            if options.passes:
+                model.write_after_passes(_rewriter(options.passes, config), path)
+            else:
+                converted = convert.lower(programs, config, progress)
+                progress("Writing the model")
+                model.write(converted, path)
             if options.verify:
                 progress("Verifying")
                 notes.append(verify(model, path))
@@ -108,8 +104,8 @@ def _paths(options: Any) -> tuple[Path, dict[str, Path]]:
     """The input, and the paths to write by their flags."""
     if not options.input or not (options.output or (options.report and not options.verify)):
         raise ValueError(f"--{'output' if options.input else 'input'} is missing. See --help.")
-    if options.passes and options.report:
-        raise ValueError("--report shows the plan of a whole conversion. Leave out --passes.")
+    if options.passes and (options.report or AUTO in options.layout):
+        raise ValueError("--report and --layout=auto need a whole conversion. Leave out --passes.")
     source = Path(options.input).expanduser()
     if not source.exists():
         raise ValueError(f"--input={source} does not exist.")
@@ -149,6 +145,12 @@ def _provide_devices(meshes: Sequence[Mesh]) -> None:
                 f"--verify runs the model, but this machine lacks the devices of {mesh}. Leave "
                 "out --verify, or verify the same layouts on a mesh of CPUs."
             ) from None
+
+
+def _rewriter(passes: Sequence[str], config: Config) -> Rewrite:
+    return lambda graph, outputs: grappler_like.rewrite(
+        graph, passes, outputs=outputs, config=config
+    )
 
 
 def _dumper(directory: Path) -> Callable[[str, Graph], None]:

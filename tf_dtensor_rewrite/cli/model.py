@@ -81,6 +81,9 @@ class Converted(NamedTuple):
     feeds: Sequence[Feed]
 
 
+Rewrite = Callable[[GraphDef, Sequence[str]], GraphDef]
+"""Runs some passes on a graph with these outputs."""
+
 Runner = Callable[[Entry, Mapping[Source, np.ndarray]], Mapping[str, np.ndarray]]
 """Calls an entry with values for its inputs, and returns its outputs by name."""
 
@@ -94,10 +97,8 @@ class Model(Protocol):
     def write(self, converted: Mapping[Entry, Converted], path: Path) -> None:
         """Writes the same kind of file, with each entry in its converted form."""
 
-    def write_after_passes(
-        self, rewrite: Callable[[GraphDef, Sequence[str]], GraphDef], path: Path
-    ) -> None:
-        """Writes the same kind of file, with its graphs as `rewrite(graph, outputs)` makes them."""
+    def write_after_passes(self, rewrite: Rewrite, path: Path) -> None:
+        """Writes the same kind of file, with its graphs as `rewrite` makes them."""
 
     def runner(self, path: Path) -> Runner:
         """Loads this model, or what it was converted to, in plain TensorFlow."""

@@ -4,6 +4,7 @@ A plain `tf.saved_model.load` puts every tf.Variable on one device, but it leave
 own. So each piece is a resource, and one more object saves, restores and frees them all.
 """
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -13,10 +14,8 @@ import tensorflow as tf
 from tf_dtensor_rewrite.cli.boundary import block_of
 from tf_dtensor_rewrite.cli.model import Feed, Source
 
-_Resource: Any = tf.saved_model.experimental.TrackableResource
 
-
-class Piece(_Resource):
+class Piece(tf.saved_model.experimental.TrackableResource):
     """The handle of one device's part of a variable.
 
     Args:
@@ -32,7 +31,11 @@ class Piece(_Resource):
         self.shape = layout.local_shape(shape or ()) if layout else shape
 
     def _create_resource(self) -> tf.Tensor:
-        handle = tf.raw_ops.VarHandleOp(dtype=self.dtype, shape=self.shape, shared_name=self.name)
+        # The converter only needs a handle to trace with, and may lack the piece's device.
+        with tf.device("CPU:0" if tf.executing_eagerly() else ""):
+            handle = tf.raw_ops.VarHandleOp(
+                dtype=self.dtype, shape=self.shape, shared_name=self.name
+            )
         if tf.inside_function():
             # A restore reads each piece first, to learn its dtype, so it starts out empty.
             empty = tf.raw_ops.PlaceholderWithDefault(input=tf.zeros([0], self.dtype), shape=None)
@@ -46,7 +49,7 @@ class Piece(_Resource):
         return {"_create_resource": create, "_initialize": self._nothing}
 
 
-class Pieces(_Resource):
+class Pieces(tf.__internal__.tracking.Trackable):
     """All the pieces of a model. A block that several devices hold is stored once.
 
     Attributes:
@@ -88,11 +91,11 @@ class Pieces(_Resource):
     def _handle(self, piece: Piece) -> tf.Tensor:
         return self._copies.get(piece, piece).resource_handle
 
-    def _export_to_saved_model_graph(self, object_map: Any, **kwargs: Any) -> Any:
+    def _export_to_saved_model_graph(self, object_map: Any, **_: Any) -> list[Any]:
         """The graph that a session loads has copies of all objects, which must use each other."""
-        exported = super()._export_to_saved_model_graph(object_map, **kwargs)
+        object_map[self] = copy.copy(self)
         object_map[self]._copies = object_map
-        return exported
+        return []
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         if tf.executing_eagerly():  # The model is being written, and `values` will follow.
@@ -108,14 +111,12 @@ class Pieces(_Resource):
                 value = restored_tensors[name]
                 tf.raw_ops.AssignVariableOp(resource=self._handle(piece), value=value)
 
-    def _create_resource(self) -> tf.Tensor:
-        """Nothing is kept here, but only a resource is told when its model is dropped."""
-        return tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name="pieces")
+    def _release(self) -> None:
+        for piece in self.by_feed.values():
+            tf.raw_ops.DestroyResourceOp(resource=piece.resource_handle)
 
-    def _destroy_resource(self) -> None:
-        for piece in () if tf.executing_eagerly() else self.by_feed.values():
-            tf.raw_ops.DestroyResourceOp(resource=self._handle(piece))
-
-    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
+        """Only a call can free the pieces: a loaded resource has a name, and so no owner."""
         pieces = {piece.name: piece for piece in self.by_feed.values()}
-        return {**super()._trackable_children(save_type, **kwargs), **pieces}
+        release = tf.function(self._release, input_signature=[], autograph=False)
+        return {**pieces, "release": release} if save_type == "savedmodel" else pieces

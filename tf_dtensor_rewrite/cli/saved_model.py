@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,9 @@ import tensorflow as tf
 from google.protobuf import message
 
 from tf_dtensor_rewrite.cli import checkpoint, saved_model_writer
-from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Runner, Source, sources_of
+from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Rewrite, Runner, Source, sources_of
 from tf_dtensor_rewrite.errors import suggestion
 from tf_dtensor_rewrite.graph import Value, inference, ops, tf_private
-from tf_dtensor_rewrite.graph.tf_private import GraphDef
 
 
 class SavedModel:
@@ -58,15 +57,15 @@ class SavedModel:
         function = self.loaded.signatures[name]
         graph_def = function.graph.as_graph_def(add_shapes=True)
         nodes = {node.name: node for node in graph_def.node}
-        specs = tf.nest.flatten(function.structured_input_signature)
+        saved = self._object("signatures", name).bare_concrete_function
+        keywords = saved.argument_keywords
         sources = {
-            tensor.op.name: Source(spec.name, "input", inference.describe(tensor))
-            for spec, tensor in zip(specs, function.inputs)
+            tensor.op.name: Source(keyword, "input", inference.describe(tensor))
+            for keyword, tensor in zip(keywords, function.inputs)
         }
-        saved = self._object("signatures", name).bare_concrete_function.concrete_function_name
-        bound = self._objects.concrete_functions[saved].bound_inputs
+        bound = self._objects.concrete_functions[saved.concrete_function_name].bound_inputs
         for inside, outside, index in zip(
-            function.inputs[len(specs) :], function.captured_inputs, bound, strict=True
+            function.inputs[len(keywords) :], function.captured_inputs, bound, strict=True
         ):
             if self._objects.nodes[index].HasField("constant"):
                 _make_constant(nodes[inside.op.name], outside)
@@ -109,9 +108,7 @@ class SavedModel:
     def write(self, converted: Mapping[Entry, Converted], path: Path) -> None:
         saved_model_writer.write(self, converted, path)
 
-    def write_after_passes(
-        self, rewrite: Callable[[GraphDef, Sequence[str]], GraphDef], path: Path
-    ) -> None:
+    def write_after_passes(self, rewrite: Rewrite, path: Path) -> None:
         if any(source.layout for source in sources_of(self.entries)):
             raise ValueError("--passes leaves a SavedModel's variables whole. Leave out --layout.")
         converted = {}
@@ -125,9 +122,8 @@ class SavedModel:
         signatures = _load(path, with_state=True).signatures
 
         def run(entry: Entry, inputs: Mapping[Source, np.ndarray]) -> Mapping[str, np.ndarray]:
-            keywords = sorted(signatures[entry.name].structured_input_signature[1])
-            given = [tf.constant(inputs[source], source.value.dtype) for source in entry.inputs]
-            found = signatures[entry.name](**dict(zip(keywords, given)))
+            given = {s.name: tf.constant(value, s.value.dtype) for s, value in inputs.items()}
+            found = signatures[entry.name](**given)
             parts = tf.nest.flatten(found, expand_composites=True)
             names = sorted(found) if len(found) == len(parts) else map(str, range(len(parts)))
             return {name: part.numpy() for name, part in zip(names, parts)}

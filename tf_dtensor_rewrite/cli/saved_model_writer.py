@@ -16,7 +16,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.cli import checkpoint
 from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Source
 from tf_dtensor_rewrite.cli.pieces import Pieces
-from tf_dtensor_rewrite.graph import Builder, Graph, tf_private
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.exporter import export_graph
 
 if TYPE_CHECKING:
@@ -46,7 +46,6 @@ def write(model: SavedModel, converted: Mapping[Entry, Converted], path: Path) -
     setattr(root, PIECES, pieces)
     tf.saved_model.save(root, str(path), signatures)
     _stream_weights(path, pieces, model.weight)
-    _tie_pieces_to_functions(path)
     for extra in ("assets", "assets.extra"):
         if (model.path / extra).is_dir():
             shutil.copytree(model.path / extra, path / extra, dirs_exist_ok=True)
@@ -76,8 +75,11 @@ def _function(entry: Entry, converted: Converted, held: Mapping[Feed, tf.Tensor]
     for index, param in enumerate(caller.params):
         param.name = f"arg_{index}"
     outputs = [value.like() for value in body.results]
-    call = Builder(caller.nodes).add("StatefulPartitionedCall", caller.params, {}, outputs, (body,))
+    b = Builder(caller.nodes)
+    call = b.add("StatefulPartitionedCall", caller.params, {}, outputs, (body,))
     call.name = "call"
+    if any(node.op.startswith("Collective") for node in body.walk()):
+        _take_turns(b, call)
     graph_def = export_graph(caller, [], annotate=False, prefix=f"sharded_{next(_serial)}_")
 
     def function(*inputs: tf.Tensor) -> list[tf.Tensor]:
@@ -90,6 +92,17 @@ def _function(entry: Entry, converted: Converted, held: Mapping[Feed, tf.Tensor]
         return list(op.outputs)
 
     return tf.function(function, input_signature=list(map(_spec, entry.inputs)), autograph=False)
+
+
+def _take_turns(b: Builder, call: Node) -> None:
+    """Puts a lock around the last node: two calls at once would mix up their collectives."""
+    b.nodes.pop()
+    b.on("/device:CPU:0")
+    mutex = b.add("MutexV2", [], {"shared_name": "collectives"}, [Value(tf.resource, None)])
+    lock = b.add("MutexLock", mutex.outputs, {}, [Value(tf.variant, None)])
+    call.controls = (lock,)
+    b.nodes.append(call)
+    b.add("ConsumeMutexLock", lock.outputs, {}, []).controls = (call,)
 
 
 def _spec(source: Source) -> tf.TensorSpec:
@@ -151,16 +164,3 @@ def _stream_weights(path: Path, pieces: Pieces, read: Callable[[Source], tf.Tens
     # A generator expression would hold on to each block while the next variable is read.
     blocks = itertools.starmap(lambda name, block: (prefix + name, block), pieces.values(read))
     checkpoint.replace(path, itertools.chain(kept, blocks))
-
-
-def _tie_pieces_to_functions(path: Path) -> None:
-    """Lets each function own the pieces, so that it outlives the model that it was taken from."""
-    file = path / "saved_model.pb"
-    proto = tf_private.SavedModel.FromString(file.read_bytes())
-    objects = proto.meta_graphs[0].object_graph_def.nodes
-    top = {child.local_name: child for child in objects[0].children}
-    for child in (*top.values(), *objects[top["signatures"].node_id].children):
-        if objects[child.node_id].WhichOneof("kind") in ("function", "bare_concrete_function"):
-            objects[child.node_id].children.append(top[PIECES])
-    file.write_bytes(proto.SerializeToString(deterministic=True))
-    tf_private.write_fingerprint(str(path))

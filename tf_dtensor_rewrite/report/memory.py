@@ -12,7 +12,7 @@ import numpy as np
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report.totals import Devices
-from tf_dtensor_rewrite.report.trips import repeats
+from tf_dtensor_rewrite.report.trips import regions_that_run, repeats
 
 # Ops whose result is their first operand's buffer under another name.
 _VIEWS = frozenset(
@@ -79,7 +79,7 @@ class _Tracker:
 
     def follow(self, graph: Graph) -> None:
         for node in graph.nodes:
-            for region in node.regions:
+            for region in regions_that_run(node) if node.regions else ():
                 pairs = zip(region.params, node.region_inputs)
                 self.holding.update((p, self.holding[v]) for p, v in pairs if v in self.holding)
                 self.follow(region)

@@ -100,7 +100,7 @@ def find_collectives(graph: Graph) -> list[Collective]:
 
 def find_fallbacks(graph: Graph) -> list[Fallback]:
     found = []
-    for node in graph.walk():
+    for node, _ in runs(graph):
         if FALLBACK in node.attrs:
             found.append(fallback := Fallback(node.op))
             fallback.origin, fallback.bytes = node.origin, node.attrs[FALLBACK]

@@ -8,7 +8,7 @@ import numpy as np
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.ir import BRANCHES
 from tf_dtensor_rewrite.layouts import Mesh
-from tf_dtensor_rewrite.report.trips import repeats
+from tf_dtensor_rewrite.report.trips import regions_that_run, repeats
 
 Cost = Callable[[Node], Any]
 """What one run of a node costs: one number for all devices of its mesh, or an array of them."""
@@ -42,7 +42,7 @@ class Devices:
         by_mesh: dict[Mesh, Any] = {}
         for node in graph.nodes:
             if node.regions:
-                parts = [self.total(region, cost) for region in node.regions]
+                parts = [self.total(region, cost) for region in regions_that_run(node)]
                 total += np.max(parts, 0) if node.op in BRANCHES else repeats(node) * sum(parts)
             elif node.mesh:
                 by_mesh[node.mesh] = by_mesh.get(node.mesh, 0) + cost(node)

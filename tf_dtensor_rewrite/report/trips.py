@@ -1,4 +1,4 @@
-"""Works out how often a loop runs, where a counter and a constant bound decide that."""
+"""Works out how often the regions of a loop or a branch run, as far as the graph says."""
 
 import math
 from collections.abc import Iterator
@@ -20,8 +20,20 @@ def runs(graph: Graph, times: int = 1) -> Iterator[tuple[Node, int]]:
     """Every node, with the most times that it runs in one call. An open-ended loop counts once."""
     for node in graph.nodes:
         yield node, times
-        for region in node.regions:
+        for region in regions_that_run(node) if node.regions else ():
             yield from runs(region, times * repeats(node))
+
+
+def regions_that_run(node: Node) -> list[Graph]:
+    """Leaves out the branch in which a failed tf.debugging check gathers what it shows."""
+    if not node.op.endswith("If"):
+        return list(node.regions)
+    then, otherwise = node.regions
+    predicate = _original(node.inputs[0])
+    pairs = zip(otherwise.params, node.region_inputs)
+    false = {param for param, operand in pairs if _original(operand) is predicate}
+    fails = any(n.op == "Assert" and _original(n.inputs[0]) in false for n in otherwise.nodes)
+    return [then] if fails else [then, otherwise]
 
 
 def repeats(node: Node) -> int:
