@@ -182,7 +182,13 @@ def test_every_dtype_is_moved_bit_for_bit(config, dtype):
 
 
 @pytest.mark.parametrize(
-    "fn", [lambda a, i: a[i], lambda a, i: tf.slice(a, tf.stack([i, 0]), [16, 2])]
+    "fn",
+    [
+        lambda a, i: a[i],
+        lambda a, i: tf.slice(a, [i, 0], [16, 2]),
+        lambda a, i: tf.slice(a, [i, 0], [16, 6]),
+        lambda a, i: tf.slice(a, [1, i], [3, 6]),
+    ],
 )
 def test_a_bound_out_of_range_at_run_time_raises(fn):
     with pytest.raises(tf.errors.InvalidArgumentError):

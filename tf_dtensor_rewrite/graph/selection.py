@@ -88,7 +88,7 @@ def select(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Select
 def growth(paddings: Value) -> list[int] | None:
     """How much a Pad adds to each dimension, if its paddings are those of a Slice's gradient.
 
-    They are `begin` before and `growth - begin` after, so their sum is known even if `begin` is not.
+    They are `begin` before and `growth - begin` after, whatever `begin` turns out to be.
     """
 
     def operands(value: Value, op: str) -> Sequence[Value]:
@@ -108,23 +108,21 @@ def sliced_shape(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> 
     """The shape of a slice, or of a Slice's gradient, as far as it is known."""
     if op in SLICES:
         taken = select(op, inputs, attrs)
-        return taken and taken.result_shape
+        return taken.result_shape if taken else None
     if op == "Pad" and (added := growth(inputs[1])) and len(added) == inputs[0].rank:
         return tuple(None if n is None else n + more for n, more in zip(inputs[0].sizes, added))
     return None
 
 
-def _select_box(shape: Shape, begin: list[int | None], sizes: list[int | None]) -> Selection:
+def _select_box(shape: Shape, begin: list[Any], sizes: list[Any]) -> Selection:
     if len(begin) != len(shape):
         raise ValueError(f"it has {len(begin)} entries for a tensor of rank {len(shape)}")
     cuts, late = {}, {}
     for dim, (size, start, count) in enumerate(zip(shape, begin, sizes)):
-        if count == -1:
-            if start == 0:
-                continue
-            count = None if size is None or start is None else size - start
-        elif count is not None and count == size:  # Any start but 0 raises, on a block too.
+        if start == 0 and count is not None and count in (-1, size):
             continue
+        if count == -1:
+            count = None if size is None or start is None else size - start
         if None not in (size, start, count) and 0 <= start <= start + count <= size:
             cuts[dim] = range(start, start + count)
         else:

@@ -18,7 +18,7 @@ from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.ops import EXCHANGE
 from tf_dtensor_rewrite.layouts import Layout
 
-_MOST_PAIRS = 256
+_MOST_PAIRS = 64
 """Routings with more pairs of pieces stay apart, so that planning takes linear time."""
 
 

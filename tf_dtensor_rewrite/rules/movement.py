@@ -230,7 +230,7 @@ def tile(node: Node) -> Rule:
     def lower(site: Site) -> Value:
         b, block, layout = site.b, site.blocks[0], site.layouts[0]
         for dim, n in enumerate(times):
-            if n != 1 and block.layout.dims[dim]:
+            if n is not None and n != 1 and block.layout.dims[dim]:
                 block = _repeated(site, block, dim, n)
         local, given = layout.local_shape(tiled), site.inputs[1]
         rest = list(b.Unpack(given, num=len(shape)))

@@ -65,7 +65,9 @@ def gradient(node: Node) -> Rule | None:
         return None
     # Where the gradient is not known to fit the slice, only the kernel can tell.
     sizes = zip(taken.result, given, taken.result_shape)
-    unsure = {dim for dim, size, wanted in sizes if size != wanted and dim not in taken.late}
+    unsure: set[Any] = {
+        dim for dim, size, wanted in sizes if size != wanted and dim not in taken.late
+    }
     if None in unsure:
         return None
 
@@ -95,7 +97,8 @@ def update(node: Node) -> Rule | None:
     """The new value is broadcast to the slice, as in NumPy."""
     if (taken := select(node.op, node.inputs, node.attrs)) is None:
         return None
-    given, term, unsure = node.inputs[4].sizes, "", set()
+    given, term = node.inputs[4].sizes, ""
+    unsure: set[Any] = set()  # Dimensions that the value is not known to fit.
     for place, size in enumerate(reversed(given), 1):
         dim = taken.result[-place] if place <= len(taken.result) else None
         wanted = 1 if dim is None else taken.sizes[dim]
@@ -118,8 +121,8 @@ def update(node: Node) -> Rule | None:
         *bounds, new = operands
         if found := _looked_up(b, node, taken, x, bounds):
             items = b.TensorStridedSliceUpdate(found.items, *found.bounds, new, **_masks(node))
-            places = b.iota(x.sizes[found.dim], found.dim, x.rank, found.index.dtype)
-            return b.SelectV2(b.Equal(places, found.index), items, x)
+            places = b.iota(x.sizes[found.dim], found.dim, x.rank, found.place.dtype)
+            return b.SelectV2(b.Equal(places, found.place), items, x)
         (late, late_masks), (static, masks) = _split(b, node, taken, bounds)
         part = b.StridedSlice(x, *late, **late_masks)
         part = b.TensorStridedSliceUpdate(part, *static, new, **masks)
@@ -167,7 +170,9 @@ def _with_entries(b: Builder, vector: Value, changes: Mapping[int, int]) -> Valu
 def _steps(taken: Selection, lookups: Sequence[int] = ()) -> dict[str, Any]:
     """An op with cuts at run time is taken apart if a lookup or a static cut is sharded."""
     awkward = _spell({*lookups, *taken.cuts}) if taken.late else ""
-    return {"whole": _spell(set(taken.late) - set(lookups)), "awkward": awkward}
+    # A Slice of a dimension's full size takes it whole, or else raises, on a block too.
+    cut = {d for d, n in taken.late.items() if n != taken.shape[d] or d in taken.dropped}
+    return {"whole": _spell(cut - set(lookups)), "awkward": awkward}
 
 
 def _lookups(node: Node, taken: Selection) -> list[int]:
@@ -180,7 +185,7 @@ class _Lookup(NamedTuple):
     """The items at one index of a dimension, and the bounds that take the slice from those."""
 
     dim: int
-    index: Value
+    place: Value
     items: Value
     bounds: Sequence[Value]
 
