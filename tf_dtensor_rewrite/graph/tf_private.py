@@ -23,7 +23,6 @@ from tensorflow.python.framework import kernels, op_def_registry, ops, random_se
 from tensorflow.python.framework.composite_tensor_gradient import CompositeTensorGradient
 from tensorflow.python.ops import handle_data_util
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, variable_accessed
-from tensorflow.python.saved_model.fingerprinting_utils import write_fingerprint
 from tensorflow.python.saved_model.save_context import in_save_context
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
 
@@ -48,7 +47,6 @@ __all__ = [
     "in_save_context",
     "record",
     "variable_accessed",
-    "write_fingerprint",
 ]
 
 # AutoGraph converts whatever a user's function calls. In this package it has nothing to convert.
