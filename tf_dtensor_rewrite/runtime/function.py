@@ -17,14 +17,12 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph.exporter import export_graph
 from tf_dtensor_rewrite.graph.tf_private import GraphDef, could_possibly_record
 from tf_dtensor_rewrite.grappler_like import pipeline
-from tf_dtensor_rewrite.grappler_like.span_processes import is_shared
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program, warn_of_large_gathers
 from tf_dtensor_rewrite.runtime import gradient
 from tf_dtensor_rewrite.runtime.arguments import Arguments
-from tf_dtensor_rewrite.runtime.cluster_executable import ClusterExecutable
+from tf_dtensor_rewrite.runtime.cluster_executable import executable
 from tf_dtensor_rewrite.runtime.context import is_partitioning
-from tf_dtensor_rewrite.runtime.executable import Executable
 from tf_dtensor_rewrite.runtime.tensor import TensorSpec
 from tf_dtensor_rewrite.runtime.tracing import Trace, trace
 
@@ -72,8 +70,7 @@ class Specialisation:
 
     @functools.cached_property
     def run(self) -> Callable[[Sequence[Any]], list[Any]]:
-        kind = ClusterExecutable if is_shared(self.graph) else Executable
-        return kind(self.graph, self.captures, self.shapes, self.config)
+        return executable(self.graph, self.captures, self.shapes, self.config)
 
     @functools.cached_property
     def taped(self) -> gradient.TapedCall:

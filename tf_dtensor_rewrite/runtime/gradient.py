@@ -18,7 +18,7 @@ from tf_dtensor_rewrite.graph.tf_private import record
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.runtime.arguments import Arguments
-from tf_dtensor_rewrite.runtime.executable import Executable
+from tf_dtensor_rewrite.runtime.cluster_executable import executable
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec, from_distinct_blocks
 from tf_dtensor_rewrite.runtime.tracing import Trace, VariablePieces, captures_of, trace
 
@@ -60,10 +60,10 @@ class TapedCall:
             program, program.params[len(params) :][: len(seeds)], len(results)
         )
         unknown = [None] * (len(forward.results) - len(results))
-        self._forward = Executable(
+        self._forward = executable(
             forward, joint.captures, shapes[: len(results)] + unknown, config
         )
-        self._backward = Executable(backward, joint.captures, shapes[len(results) :], config)
+        self._backward = executable(backward, joint.captures, shapes[len(results) :], config)
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
         outputs = self._forward(tensors)
@@ -177,7 +177,7 @@ def _split(program: Graph, seeds: Sequence[Value], result_count: int) -> tuple[G
         elif value not in passed:
             mesh = value.node.mesh
             assert mesh is not None
-            each_its_own = Layout.of(mesh, (), mesh.axes)
+            each_its_own = Layout.of(mesh, ((),) * value.rank, mesh.axes)
             saved = Builder(forward.nodes).at(value.node)
             output = dataclasses.replace(value.like(), layout=each_its_own)
             forward.results.append(
