@@ -15,9 +15,12 @@ from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.graph.outline import outline
 from tf_dtensor_rewrite.grappler_like.fusion_policy import WRITES, family, is_worthwhile
+from tf_dtensor_rewrite.grappler_like.tpu.kernels import is_tpu_build
 
 
 def fuse(graph: Graph) -> Graph:
+    if is_tpu_build():  # Its XLA compiles for nothing else.
+        return graph
     for node in graph.nodes:
         for region in node.regions:
             fuse(region)

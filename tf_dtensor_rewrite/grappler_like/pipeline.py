@@ -81,7 +81,7 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
     "mixed_precision_reduce": lambda graph, job: mixed_precision_reduce(
         graph, job.config.bf16_max_group_size
     ),
-    "check_tpu_kernels": lambda graph, job: tpu.check_kernels(graph),
+    "check_tpu_kernels": lambda graph, job: tpu.check_kernels(graph, job.config),
     "span_processes": lambda graph, job: span_processes(graph),
     "lower_collectives": lambda graph, job: lower_collectives(
         graph, job.backend or backend_for(graph, job.config)
