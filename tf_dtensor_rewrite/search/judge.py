@@ -1,0 +1,95 @@
+"""Lowers proposed layouts with the whole pipeline, and keeps the best plan so far."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError
+from tf_dtensor_rewrite.graph import Graph
+from tf_dtensor_rewrite.graph.exporter import export_graph
+from tf_dtensor_rewrite.grappler_like import pipeline
+from tf_dtensor_rewrite.layouts import Layout, Mesh
+from tf_dtensor_rewrite.report import Program
+from tf_dtensor_rewrite.search.hardware import Hardware
+
+_SETTLING_ROUNDS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """What some layouts cost.
+
+    Attributes:
+        layouts: By the parameters' indices.
+        drifts: The state that comes back in another layout, with that layout.
+    """
+
+    layouts: Mapping[int, Layout]
+    seconds: float
+    peak_bytes: int
+    drifts: Mapping[int, Layout]
+
+
+@dataclasses.dataclass
+class Judge:
+    """Compares layouts for the parameters of one simplified graph.
+
+    Attributes:
+        state: For each parameter that comes back as a result, the index of that result.
+        verdicts: All so far, with None for layouts that the pipeline refused.
+        best: The fastest plan that fits, or failing that the smallest.
+    """
+
+    graph: Graph
+    mesh: Mesh
+    memory_limit: float
+    hardware: Hardware
+    config: Config
+    state: Mapping[int, int]
+    verdicts: dict[tuple[Layout, ...], Verdict | None] = dataclasses.field(default_factory=dict)
+    best: tuple[Verdict, Program] | None = None
+    refusal: ValueError | None = None
+
+    def consider(self, layouts: Mapping[int, Layout]) -> Verdict | None:
+        """Judges the layouts. State that drifts is tried again as it would lie in the next call."""
+        for _ in range(_SETTLING_ROUNDS):
+            if (key := tuple(layouts.values())) not in self.verdicts:
+                self.verdicts[key] = self._judge(layouts)
+            if (verdict := self.verdicts[key]) is None or not verdict.drifts:
+                break
+            layouts = {**layouts, **verdict.drifts}
+        return verdict
+
+    def fits(self, verdict: Verdict | None) -> bool:
+        return verdict is not None and verdict.peak_bytes <= self.memory_limit
+
+    def rank(self, verdict: Verdict) -> tuple[float, ...]:
+        excess = max(verdict.peak_bytes - self.memory_limit, 0)
+        # Sums of the same times in another order must count as a tie.
+        return excess, bool(verdict.drifts), float(f"{verdict.seconds:.9e}")
+
+    def _judge(self, layouts: Mapping[int, Layout]) -> Verdict | None:
+        graph = with_layouts(self.graph, layouts)
+        shapes = [value.shape for value in graph.params + graph.results]
+        try:
+            graph = pipeline.partition(graph, self.mesh, self.config)
+        except (LayoutError, UnsupportedError) as error:
+            self.refusal = self.refusal or error
+            return None
+        program = Program(graph, functools.partial(export_graph, graph), shapes)
+        ends = {i: graph.results[result].layout for i, result in self.state.items() if i in layouts}
+        drifts = {i: k for i, k in ends.items() if k and k.mesh == self.mesh and k != layouts[i]}
+        seconds = self.hardware.seconds(program)
+        verdict = Verdict(layouts, seconds, program.peak_bytes_per_device, drifts)
+        if self.best is None or self.rank(verdict) < self.rank(self.best[0]):
+            self.best = verdict, program
+        return verdict
+
+
+def with_layouts(graph: Graph, layouts: Mapping[int, Layout]) -> Graph:
+    """A copy of the graph, with these layouts for some of its parameters."""
+    graph = graph.copy()
+    for index, layout in layouts.items():
+        graph.params[index].layout = layout
+    return graph

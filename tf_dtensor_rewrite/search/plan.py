@@ -1,0 +1,81 @@
+"""Plan: the outcome of a search, and the forms in which it can be kept and edited."""
+
+import dataclasses
+import re
+from typing import Any
+
+from tf_dtensor_rewrite.layouts import Layout, Mesh
+from tf_dtensor_rewrite.report import Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Chosen layouts, with what they cost.
+
+    Attributes:
+        program: What the function becomes with them.
+        seconds: The estimated time of one call.
+        arguments: A layout for each tensor and variable among the arguments, in their structure.
+        captured: The variables that the function uses, each with its layout.
+    """
+
+    mesh: Mesh
+    program: Program
+    seconds: float
+    arguments: tuple[Any, ...] = ()
+    captured: tuple[tuple[Any, Layout], ...] = ()
+
+    @property
+    def layouts(self) -> list[Layout | None]:
+        """One for each parameter of the program; None for one that stays an ordinary tensor."""
+        return [param.layout for param in self.program.graph.params]
+
+    def to_keras(self) -> dict[str, list[Any]]:
+        """The variables' layouts as `keras.distribute` takes them: a regex on a path, to specs."""
+        named = self._named("variable")
+        return {f"^{_literal(name)}": list(k.specs) for name, k in named.items() if k.axes}
+
+    def to_flags(self) -> str:
+        """The mesh and the layouts as a flag file for the command line."""
+        named = self._named("input", "variable")
+        meshes = dict.fromkeys([self.mesh, *(layout.mesh for layout in named.values())])
+        lines = list(map(_mesh_flag, meshes))
+        for name, layout in named.items():
+            specs = ",".join("+".join(axes) for axes in layout.dims)
+            if layout.mesh != self.mesh:
+                lines.append(f"--layout={_literal(name)}={specs}@{layout.mesh.name}")
+            elif layout.axes:
+                lines.append(f"--layout={_literal(name)}={specs}")
+        return "".join(f"{line}\n" for line in lines)
+
+    def __str__(self) -> str:
+        return f"Estimated time of a call: {self.seconds:.3g} s\n{self.program}"
+
+    def _named(self, *roles: str) -> dict[str, Layout]:
+        named: dict[str, Layout] = {}
+        for each in self.program.placements:
+            is_wanted = each.role in roles and each.layout
+            if (
+                each.layout
+                and is_wanted
+                and named.setdefault(each.name, each.layout) != each.layout
+            ):
+                raise ValueError(
+                    f"Several tensors are named {each.name!r}, and their layouts differ. Give "
+                    "each a name of its own, so that a pattern can tell them apart."
+                )
+        return named
+
+
+def _literal(name: str) -> str:
+    """A regex for just this name, on one line."""
+    return re.escape(name).replace("\n", "n").replace("\r", "r")
+
+
+def _mesh_flag(mesh: Mesh) -> str:
+    name = f"{mesh.name}:" if mesh.name else ""
+    axes = ",".join(f"{axis}={size}" for axis, size in mesh.axes.items())
+    indices = [device.rpartition(":")[2] for device in mesh.devices]
+    is_default = mesh.device_type == "CPU" and indices == list(map(str, range(mesh.size)))
+    devices = "" if is_default or not indices else f"@{mesh.device_type}:{','.join(indices)}"
+    return f"--mesh={name}{axes}{devices}"
