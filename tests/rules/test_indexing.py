@@ -49,7 +49,7 @@ def sparse_descent(w, i):
 def test_a_table_is_never_gathered(config, fn, inputs, out, rows):
     program = compare(fn, *inputs, out=out, config=config)
     assert program.bytes_per_device <= rows * ROW
-    assert not program.fallbacks
+    assert not any(fallback.bytes for fallback in program.fallbacks)
 
 
 def test_a_sparse_update_happens_in_place():
@@ -131,3 +131,11 @@ def test_indices_may_have_any_shape(shape):
         return tf.gather(w, i), scatter_add(w, i, rows)
 
     compare(both, VARIABLE, T(shape, dtype="int32", high=62), T((*shape, 8)))
+
+
+def test_shapes_that_depend_on_the_data_are_right_and_their_gathers_are_listed(config):
+    def chosen(a, i):
+        return tf.boolean_mask(a, i > 30), tf.where(a > 0), tuple(tf.unique_with_counts(i))
+
+    program = compare(chosen, T((7, 3), "x-"), T((7,), "x", "int32", high=62), config=config, tol=0)
+    assert set(program.fallbacks) == {"Where", "UniqueWithCounts"}

@@ -12,7 +12,7 @@ from tf_dtensor_rewrite.collectives.block import identity
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.layouts.layout import block_size
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
-from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
+from tf_dtensor_rewrite.rules.rule import Rule, rule
 from tf_dtensor_rewrite.rules.site import Site
 
 _SMALL_TABLE = 1 << 14
@@ -163,7 +163,3 @@ def stitch(node: Node) -> str:
     indices = node.inputs[: node.attrs["N"]]
     operands = ["*"] * len(indices) + [f"{'_' * each.rank}..." for each in indices]
     return f"{','.join(operands)}->_..."
-
-
-# Where an item goes depends on all the others, so these need their operands whole.
-register_rule("Where InvertPermutation Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2", "*->*")

@@ -16,7 +16,7 @@ from tf_dtensor_rewrite.collectives.exchange import Piece, everything, exchange
 from tf_dtensor_rewrite.graph import Node, Value
 from tf_dtensor_rewrite.layouts import Shape
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
-from tf_dtensor_rewrite.rules.rule import Outputs, Rule, register_rule, rule
+from tf_dtensor_rewrite.rules.rule import Outputs, Rule, rule
 from tf_dtensor_rewrite.rules.site import Site
 
 Moves = Mapping[int, Sequence[tuple[range, range]]]
@@ -103,9 +103,6 @@ def concat(node: Node) -> Rule | None:
         return join(site, [site.blocks[index] for index in data], dims[0])
 
     return _movement(node, data, dims, move, linear=tuple(data))
-
-
-register_rule("ConcatOffset", "*->*")  # It sees only shapes, which are global.
 
 
 @rule("Split SplitV")

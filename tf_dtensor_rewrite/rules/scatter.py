@@ -131,11 +131,11 @@ def scatter_into_zeros(node: Node) -> Rule | None:
 
 
 @rule("SparseToDense")
-def sparse_to_dense(node: Node) -> Rule | str:
+def sparse_to_dense(node: Node) -> Rule | None:
     """Each device makes its own block, unless the order of all indices has to be checked."""
     points, dims = node.inputs[0], letters(node.output.rank)
     if node.attrs["validate_indices"] or points.sizes[1:] != (len(dims),):
-        return "*->*"
+        return None
 
     def lower(site: Site) -> list[Value]:
         local, new = _own_points(site, dims, site.inputs[0], site.inputs[2])

@@ -29,11 +29,6 @@ for op in ("DynamicStitch", "ParallelDynamicStitch"):
         T((6,)),
         tol=0,
     )
-sample("Where", lambda a: tf.boolean_mask(a, a > 0), A, tol=0)
-sample_each("InvertPermutation", T((3,), dtype="int32", value=[2, 0, 1]))
-for op in ("Unique", "UniqueWithCounts"):
-    sample(op, lambda i, op=op: tuple(getattr(R, op)(x=i)), IDS)
-    sample(f"{op}V2", lambda i, op=op: tuple(getattr(R, f"{op}V2")(x=i, axis=[0])), POINTS)
 
 
 def in_place(op):

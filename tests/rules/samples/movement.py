@@ -29,11 +29,6 @@ sample("ResourceStridedSliceAssign", assign_slice, T((7, 6), variable=True), T((
 
 sample("ConcatV2", grad(lambda a, b: tf.concat([a, b, a], -2)), A, T((2, 6)))
 sample("Concat", lambda a, b: R.Concat(concat_dim=1, values=[a, b]), A, T((7, 1)), tol=0)
-sample(
-    "ConcatOffset",
-    lambda s: R.ConcatOffset(concat_dim=0, shape=[tf.stack([s, 2]), [3, 2]]),
-    T((), dtype="int32"),
-)
 sample("Split", lambda a: tf.split(a, 3, 1), A, tol=0)
 sample("SplitV", lambda a: tf.split(a, [2, 0, -1]), A, tol=0)
 sample("ReverseV2", lambda a: tf.reverse(a, [0, -1]), CUBE, tol=0)
