@@ -150,7 +150,7 @@ def recommender(batch, rows, width):
         x = tf.concat([tf.gather(w["users"], users), tf.gather(w["items"], items)], 1)
         return tf.reduce_mean(tf.square(tf.tanh(x @ w["up"]) @ w["head"] - ratings))
 
-    weights = {name: ((rows, width), 0) for name in ("users", "items")}
+    weights = dict.fromkeys(("users", "items"), ((rows, width), 0))
     weights |= {"up": ((2 * width, 128), 1), "head": ((128, 1), 0)}
     ids = tf.TensorSpec([batch], tf.int32)
     return Model(weights, [ids, ids, tf.TensorSpec([batch, 1])], loss)
