@@ -16,21 +16,26 @@ from tf_dtensor_rewrite.runtime.initialize import initialize
 from tf_dtensor_rewrite.runtime.resharding import copy_to_mesh, relayout, shard
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 from tf_dtensor_rewrite.runtime.variable import Variable
+from tf_dtensor_rewrite.search import Hardware, Plan, auto_layouts, auto_plan
 
 __all__ = [
     "Config",
     "Function",
+    "Hardware",
     "Layout",
     "LayoutError",
     "Mesh",
     "MeshError",
     "Mismatch",
+    "Plan",
     "Program",
     "Rule",
     "ShardedTensor",
     "TensorSpec",
     "UnsupportedError",
     "Variable",
+    "auto_layouts",
+    "auto_plan",
     "check",
     "configure_cpu_devices",
     "copy_to_mesh",
