@@ -2,7 +2,7 @@
 PYTHON ?= python3
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-all test-tpu lint bench
+.PHONY: demo test test-all test-tpu lint bench docs
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/char_transformer.py
@@ -24,6 +24,9 @@ lint: .venv/installed
 
 bench: .venv/installed
 	.venv/bin/python -m benchmarks
+
+docs: .venv/installed
+	.venv/bin/python -m docs.generate_ops
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

@@ -115,7 +115,7 @@ def batches(size: int, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=200)
     steps, compared = parser.parse_args().steps, 5
 
     dr.configure_cpu_devices(8)

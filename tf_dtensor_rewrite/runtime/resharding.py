@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import MeshError
@@ -13,11 +14,9 @@ from tf_dtensor_rewrite.runtime import blocks
 from tf_dtensor_rewrite.runtime.function import Function
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 
-# AutoGraph has nothing to convert in these, and warns of syntax that it does not know.
-_not_converted = tf.autograph.experimental.do_not_convert
+_spec = functools.lru_cache(maxsize=1024)(TensorSpec)
 
 
-@_not_converted
 def shard(value: Any, layout: Layout) -> ShardedTensor:
     """Cuts a tensor or an array into blocks, and puts each on its devices."""
     layout = Layout.convert(layout)
@@ -33,14 +32,23 @@ def shard(value: Any, layout: Layout) -> ShardedTensor:
             if isinstance(value, ShardedTensor) and value.layout == layout
             else _mover(layout)(value)
         )
+    if type(value) is np.ndarray and value.dtype.kind in "biufc":  # Only its blocks are copied.
+        spec = _spec(value.shape, value.dtype, layout)
+        return ShardedTensor(
+            spec, blocks.place(layout, value.shape, functools.partial(_cut, value))
+        )
     whole = tf.convert_to_tensor(value)
-    spec = TensorSpec(whole.shape, whole.dtype, layout)
+    spec = _spec(tuple(whole.shape), whole.dtype, layout)
     if tf_private.record.should_record_backprop([whole]):
         return _mover(layout)(whole)
     return ShardedTensor(spec, blocks.split(whole, layout, tuple(whole.shape)))
 
 
-@_not_converted
+def _cut(array: np.ndarray, extent: blocks.Extent) -> tf.Tensor:
+    box = (slice(start, start + size) for start, size in zip(*extent))
+    return tf.constant(array[(*box, ...)])
+
+
 def relayout(x: Any, layout: Layout) -> Any:
     """Pins the layout of a value, on the mesh where it lies. Differentiable."""
     layout = Layout.convert(layout)
@@ -54,7 +62,6 @@ def relayout(x: Any, layout: Layout) -> Any:
     return shard(x, layout)
 
 
-@_not_converted
 def copy_to_mesh(x: Any, layout: Layout) -> Any:
     """Moves a value to another mesh, in any layout. Its gradient flows back."""
     layout = Layout.convert(layout)
