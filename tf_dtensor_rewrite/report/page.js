@@ -11,6 +11,7 @@ function element(tag, properties, ...children) {
 }
 
 const text = (tag, ...children) => element(tag, {}, ...children);
+const fromTemplate = (id) => document.getElementById(id).content.firstChild.cloneNode(true);
 const product = (numbers) => numbers.reduce((a, b) => a * b, 1);
 const counted = (number) => number.toLocaleString("en");
 
@@ -26,7 +27,8 @@ function table(title, columns, rows, sortBy) {
   if (!rows.length) return [text("h2", title), text("p", "None.")];
   const classes = columns.map(([, kind]) => (typeof kind === "string" ? kind : "number"));
   const collator = new Intl.Collator("en", { numeric: true });
-  const body = text("tbody");
+  const whole = fromTemplate("table");
+  const [body] = whole.tBodies;
   const filter = element("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter" });
   const more = element("button", { className: "more" });
   const heads = columns.map(([name], i) =>
@@ -60,7 +62,7 @@ function table(title, columns, rows, sortBy) {
   filter.hidden = rows.length <= 10;
   more.onclick = () => { limit *= 4; show(); };
   sort(sortBy);
-  const whole = text("table", text("thead", text("tr", ...heads)), body);
+  whole.tHead.rows[0].append(...heads);
   return [text("h2", title), filter, element("div", { className: "table" }, whole), more];
 }
 
@@ -109,7 +111,7 @@ function grid({ text: label, dims, names }, mesh) {
 function memory(points) {
   const peak = points.reduce((best, point) => (point[1] > best[1] ? point : best));
   const say = ([step, bytes, op]) => `${inBytes(bytes)} at op ${counted(step)}, ${op}`;
-  const svg = document.getElementById("chart").content.firstChild.cloneNode(true);
+  const svg = fromTemplate("chart");
   const steps = points.map(([, bytes], x) => `V${100 - (92 * bytes) / (peak[1] || 1)}H${x + 1}`);
   svg.setAttribute("viewBox", `0 0 ${points.length} 100`);
   svg.firstChild.setAttribute("d", `M0 100${steps.join("")}V100`);

@@ -37,6 +37,7 @@ def render(programs: Mapping[str, Program]) -> str:
 <style>{_asset("page.css")}</style></head>
 <body><main></main><noscript><pre>{html.escape(texts)}</pre></noscript>
 <template id="chart"><svg preserveAspectRatio="none"><path/></svg></template>
+<template id="table"><table><thead><tr></tr></thead><tbody></tbody></table></template>
 <script id="plans" type="application/json">{data}</script>
 <script>{_asset("page.js")}</script></body></html>
 """
