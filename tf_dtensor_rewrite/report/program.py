@@ -9,12 +9,12 @@ from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.graph.tf_private import GraphDef
+from tf_dtensor_rewrite.graph.trips import trips
 from tf_dtensor_rewrite.layouts import Mesh, Shape
 from tf_dtensor_rewrite.report import memory, page, records, text
 from tf_dtensor_rewrite.report.flops import flops
 from tf_dtensor_rewrite.report.records import Collective, Fallback, Placement
 from tf_dtensor_rewrite.report.totals import Devices
-from tf_dtensor_rewrite.report.trips import trips
 
 
 class Program:

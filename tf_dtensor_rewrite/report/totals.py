@@ -7,8 +7,8 @@ import numpy as np
 
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.ir import BRANCHES
+from tf_dtensor_rewrite.graph.trips import regions_that_run, repeats
 from tf_dtensor_rewrite.layouts import Mesh
-from tf_dtensor_rewrite.report.trips import regions_that_run, repeats
 
 Cost = Callable[[Node], Any]
 """What one run of a node costs: one number for all devices of its mesh, or an array of them."""
