@@ -34,6 +34,17 @@ def test_nests_of_every_kind_go_in_and_come_out(mesh):
     assert got["a"][0].layout == x.layout
 
 
+def test_ragged_sparse_and_sliced_results_come_back_as_they_are(mesh):
+    def fn(x):
+        ragged = tf.RaggedTensor.from_row_lengths(x, [5, 3])
+        return Pair(ragged, tf.sparse.from_dense(x)), tf.IndexedSlices(x, tf.range(8))
+
+    (ragged, sparse), slices = dr.function(fn)(ROWS.sharded(mesh))
+    np.testing.assert_array_equal(ragged[1], ROWS.array()[5:])
+    np.testing.assert_array_equal(tf.sparse.to_dense(sparse), ROWS.array())
+    assert_holds(slices.values, ROWS.array())
+
+
 def test_it_traces_again_only_for_new_shapes_layouts_or_python_values(mesh):
     traces = []
 

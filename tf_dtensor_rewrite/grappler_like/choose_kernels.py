@@ -57,7 +57,7 @@ def _update_in_place(graph: Graph) -> None:
 
 
 def _is_lopsided(node: Node) -> bool:
-    """The kernels are slow to pack a transposed left operand, so that had better be the small one."""
+    """The kernels are slow to pack a transposed left operand, so it should be the small one."""
     left, right = node.inputs
     return left.size >= max(_LARGE_OPERAND, 4 * right.size, 4 * node.output.size)
 

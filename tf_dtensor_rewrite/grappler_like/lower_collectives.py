@@ -109,10 +109,8 @@ class _Unroller:
         axes = layout.axes + layout.pending if layout else ()
         blocks = _places(mesh, node.attrs["_axes"] if node.op == abstract.ALL_SCATTER else axes)
         handle = next((v for v in node.inputs if v.is_resource and not node.once), None)
-        homes, writes = (
-            holders(handle, self.backend) if handle else {},
-            effect(node) == Effect.WRITE,
-        )
+        homes = holders(handle, self.backend) if handle else {}
+        writes = effect(node) == Effect.WRITE
         made: dict[Hashable, list[Value]] = {}
         results = []
         for device in devices[:1] if node.once else devices:

@@ -20,15 +20,17 @@ class Arguments:
     Attributes:
         tensors: The sharded and plain tensors, or their specs, in order.
         key: Equal for calls that can share a program.
+        has_specs: Whether any of them is only a spec.
         objects: Variables and other objects that the key names by identity.
     """
 
-    __slots__ = ("key", "nest", "objects", "tensors")
+    __slots__ = ("has_specs", "key", "nest", "objects", "tensors")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.nest = (args, kwargs)
         self.tensors: list[Any] = []
         self.objects: list[Any] = []
+        self.has_specs = False
         parts: list[Any] = []
         self._read(args, parts)
         if kwargs:
@@ -55,6 +57,7 @@ class Arguments:
                     if isinstance(item, np.ndarray | np.generic)
                     else item
                 )
+                self.has_specs |= kind is TensorSpec or kind is tf.TensorSpec
                 parts.append(item.key if kind is TensorSpec else (item.dtype, item.shape))
                 self.tensors.append(item)
             elif (children := _children(item)) is not None:
@@ -144,11 +147,13 @@ def _packer(item: Any, places: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
         return lambda values: {name: named[name](values) for name in order}
     if isinstance(item, tf.Tensor):
         return operator.itemgetter(next(places))
-    parts = [_packer(child, places) for child in tf.nest.flatten(item, expand_composites=True)]
+    parts = [_packer(child, places) for child in _children(item) or ()]
+    is_whole = _is_composite(item) and not isinstance(item, tf.IndexedSlices)
 
     def pack(values: Sequence[Any]) -> Any:
-        return tf.nest.pack_sequence_as(
-            item, [part(values) for part in parts], expand_composites=True
-        )
+        leaves = [part(values) for part in parts]
+        if is_whole:  # A ragged or a sparse tensor can be made only of ordinary ones.
+            leaves = list(map(tf.convert_to_tensor, leaves))
+        return tf.nest.pack_sequence_as(item, leaves, expand_composites=_is_composite(item))
 
     return pack

@@ -1,6 +1,7 @@
 """Runs a per-device program: one registered function, called with every block at once."""
 
 import contextlib
+import functools
 import itertools
 import operator
 import threading
@@ -22,10 +23,11 @@ from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 from tf_dtensor_rewrite.runtime.tracing import VariablePieces
 
 _serial = itertools.count()
+_Getter = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class Residual(NamedTuple):
-    """A value that is different on every device, and that only another program can make sense of."""
+    """A value that differs on every device, and that only another program can make sense of."""
 
     blocks: Sequence[tf.Tensor]
 
@@ -50,59 +52,58 @@ class Executable:
             mesh.check_runnable()
         backend = backend or pipeline.backend_for(program, config)
         graph = pipeline.finish(program, backend, config)
-        # Called by name and without options, a function is not run through Grappler.
-        functions = export_functions(graph, f"__partitioned_{next(_serial)}_")
-        for proto in functions:
-            if proto.signature.name not in graph.library or not tf_private.has_function(
-                proto.signature.name
-            ):
-                tf_private.add_function(proto)
-        names = [f.signature.name for f in functions if f.signature.name not in graph.library]
-        weakref.finalize(self, _unregister, names).atexit = False
+        self._name, self._output_count = self._register(graph), len(graph.results)
         backend.prepare()
 
-        self._name, self._output_count = names[-1], len(graph.results)
-        pickers = [_picker(param, backend) for param in program.params]
-        self._pickers = pickers[: len(pickers) - len(captures)]
-        self._captured: list[Any] = []
-        for pick, capture in zip(pickers[len(self._pickers) :], captures):
-            held = capture.handles if isinstance(capture, VariablePieces) else None
-            self._captured += pick(capture.blocks if held is None else held) if pick else [capture]
-        self._deferred = any(map(callable, self._captured))
+        feeders = [_feeder(param, backend) for param in program.params]
+        self._feeders = feeders[: len(feeders) - len(captures)]
+        self._captured = [
+            block
+            for feed, capture in zip(feeders[len(self._feeders) :], captures)
+            for block in (feed(_blocks(capture)) if feed else [capture])
+        ]
+        self._is_deferred = any(map(callable, self._captured))
         self._variables = [capture for capture in captures if isinstance(capture, VariablePieces)]
         self._results, start = [], 0
         for result, shape in zip(program.results, shapes):
             own = {device: start + i for i, device in enumerate(ports(result, backend))}
             places = [own[holder] for holder in holders(result, backend).values()]
-            self._results.append((_spec(result, shape), _getter(places), result))
+            self._results.append((_wrapper(result, shape), _getter(places)))
             start += len(own)
         # Two calls at once would mix up their collectives' keys, or lose an update of a variable.
         exclusive = any(effect(node) >= Effect.MEET for node in graph.nodes)
         self._lock = threading.RLock() if exclusive else contextlib.nullcontext()
 
+    def _register(self, graph: Graph) -> str:
+        """Hands the graph to the runtime as a function, for as long as this object lives."""
+        own = []
+        for proto in export_functions(graph, f"__partitioned_{next(_serial)}_"):
+            name = proto.signature.name
+            if name not in graph.library:
+                own.append(name)
+            if not tf_private.has_function(name):
+                tf_private.add_function(proto)
+        weakref.finalize(self, _unregister, own).atexit = False
+        return str(own[-1])
+
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
         inputs: list[Any] = []
-        for pick, tensor in zip(self._pickers, tensors):
-            inputs += pick(tensor.blocks) if pick else (tensor,)
-        inputs += (
-            [c() if callable(c) else c for c in self._captured]
-            if self._deferred
-            else self._captured
-        )
+        for feed, tensor in zip(self._feeders, tensors):
+            inputs += feed(tensor.blocks) if feed else (tensor,)
+        if self._is_deferred:
+            inputs += [capture() if callable(capture) else capture for capture in self._captured]
+        else:
+            inputs += self._captured
         with self._lock:
             try:
                 outputs = self._launch(self._name, inputs, self._output_count)
             except tf.errors.OpError:
                 self._reconcile_replicas()
                 raise
-        return [
-            ShardedTensor(spec, get(outputs))
-            if type(spec) is TensorSpec
-            else _measured(get(outputs), result, spec)
-            for spec, get, result in self._results
-        ]
+        return [wrap(get(outputs)) for wrap, get in self._results]
 
     def _launch(self, name: str, inputs: Sequence[Any], outputs: int) -> list[tf.Tensor]:
+        # Called by name and without options, a function is not run through Grappler.
         return tf_private.run_op(name, inputs, (), outputs)
 
     def _reconcile_replicas(self) -> None:
@@ -121,33 +122,38 @@ def _unregister(names: Sequence[str]) -> None:
         tf_private.remove_function(name)
 
 
-def _getter(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def _getter(places: Sequence[int]) -> _Getter:
     if len(places) > 1:
         return operator.itemgetter(*places)
     return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
-def _picker(param: Value, backend: LocalBackend) -> Callable[[Sequence[Any]], Sequence[Any]] | None:
+def _feeder(param: Value, backend: LocalBackend) -> _Getter | None:
     """Picks the blocks that the function takes of a sharded argument."""
     pairs = enumerate(holders(param, backend).items())
     return _getter([place for place, (d, holder) in pairs if d == holder]) if param.layout else None
 
 
-def _spec(result: Value, shape: Shape | None) -> TensorSpec | Shape | None:
-    """The type of a result, or as much of its shape as is known before the call."""
-    if not result.layout or result.layout.pending or result.is_handle or None in (shape or ()):
-        return shape
-    if shape is None:
-        return None
-    return TensorSpec(shape, result.dtype, result.layout)
+def _blocks(capture: ShardedTensor | VariablePieces) -> Sequence[tf.Tensor]:
+    return capture.handles if isinstance(capture, VariablePieces) else capture.blocks
 
 
-def _measured(blocks: Sequence[tf.Tensor], result: Value, shape: Any) -> Any:
+def _wrapper(result: Value, shape: Shape | None) -> Callable[[Sequence[tf.Tensor]], Any]:
+    """What makes a result of its blocks."""
+    layout = result.layout
+    if layout and layout.pending:
+        return Residual
+    if layout is None or result.is_handle:
+        return operator.itemgetter(0)
+    if shape is None or None in shape:
+        return functools.partial(_measured, layout, shape)
+    return functools.partial(ShardedTensor, TensorSpec(shape, result.dtype, layout))
+
+
+def _measured(layout: Layout, shape: Shape | None, blocks: Sequence[tf.Tensor]) -> ShardedTensor:
     """A result whose shape depends on data. Its unknown dimensions are never sharded."""
-    if result.layout and result.layout.pending:
-        return Residual(blocks)
-    if result.layout is None or result.is_handle:
-        return blocks[0]
-    layout = result.layout if shape else Layout.replicated(result.layout.mesh, blocks[0].shape.rank)
-    sizes = [shape[dim] if axes else blocks[0].shape[dim] for dim, axes in enumerate(layout.dims)]
-    return ShardedTensor(TensorSpec(sizes, result.dtype, layout), blocks)
+    block = blocks[0]
+    if shape is None:
+        layout, shape = Layout.replicated(layout.mesh, block.shape.rank), tuple(block.shape)
+    sizes = [size if size is not None else block.shape[dim] for dim, size in enumerate(shape)]
+    return ShardedTensor(TensorSpec(sizes, block.dtype, layout), blocks)

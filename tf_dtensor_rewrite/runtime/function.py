@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import functools
+import numbers
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, overload
 
 import numpy as np
@@ -14,17 +15,13 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
-from tf_dtensor_rewrite.graph.exporter import export_graph
-from tf_dtensor_rewrite.graph.tf_private import GraphDef, could_possibly_record
-from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.layouts import Mesh
-from tf_dtensor_rewrite.report import Program, warn_of_large_gathers
-from tf_dtensor_rewrite.runtime import gradient
+from tf_dtensor_rewrite.report import Program
 from tf_dtensor_rewrite.runtime.arguments import Arguments
-from tf_dtensor_rewrite.runtime.cluster_executable import executable
 from tf_dtensor_rewrite.runtime.context import is_partitioning
+from tf_dtensor_rewrite.runtime.specialisation import Specialisation
 from tf_dtensor_rewrite.runtime.tensor import TensorSpec
-from tf_dtensor_rewrite.runtime.tracing import Trace, trace
+from tf_dtensor_rewrite.runtime.tracing import trace
 
 
 @overload
@@ -46,58 +43,6 @@ def function(
     """
     wrap = functools.partial(Function, mesh=mesh, config=config)
     return wrap if fn is None else wrap(fn)
-
-
-class Specialisation:
-    """A function on one set of shapes and layouts."""
-
-    def __init__(self, traced: Trace, mesh: Mesh | None, config: Config) -> None:
-        graph = pipeline.simplify(traced.graph, config)
-        self.captures, self.pack, self.config = traced.captures, traced.pack, config
-        self.shapes = [value.shape for value in graph.results]
-        self._param_shapes = [value.shape for value in graph.params]
-        self.graph = pipeline.partition(graph, mesh, config)
-        warn_of_large_gathers(self.graph)
-        self._concrete, self._mesh = traced.concrete, mesh
-        self._watched: list[Any] = []
-
-    def watch(self, item: Any, cache: dict[Hashable, Specialisation], key: Hashable) -> None:
-        """Leaves the cache with an object that the key names, before another can have its id."""
-        try:
-            self._watched.append(weakref.ref(item, lambda _: cache.pop(key, None)))
-        except TypeError:
-            self._watched.append(item)
-
-    @functools.cached_property
-    def run(self) -> Callable[[Sequence[Any]], list[Any]]:
-        return executable(self.graph, self.captures, self.shapes, self.config)
-
-    @functools.cached_property
-    def taped(self) -> gradient.TapedCall:
-        params = zip(
-            self._param_shapes, self.graph.params[: len(self.graph.params) - len(self.captures)]
-        )
-        results = zip(self.shapes, self.graph.results)
-        return gradient.TapedCall(
-            self._concrete, list(params), list(results), self._mesh, self.config
-        )
-
-    def run_under_tape(self, tensors: Sequence[Any]) -> list[Any]:
-        watched = gradient.is_watched(
-            [*tensors, *self.captures], self._concrete.trainable_variables
-        )
-        return self.taped(tensors) if watched else self.run(tensors)
-
-    @functools.cached_property
-    def program(self) -> Program:
-        graph, config = self.graph, self.config
-
-        def export() -> GraphDef:
-            if not all(mesh.devices for mesh in graph.meshes()):
-                return export_graph(graph)
-            return export_graph(pipeline.finish(graph, pipeline.backend_for(graph, config), config))
-
-        return Program(graph, export, self._param_shapes + self.shapes)
 
 
 class Function:
@@ -122,16 +67,10 @@ class Function:
         if not tf.executing_eagerly():
             return self._inline(args, kwargs)
         arguments = self.arguments(args, kwargs)
+        if arguments.has_specs:
+            raise ValueError("A TensorSpec has no values: it can be lowered, not run.")
         found = self._cache.get(arguments.key) or self._specialise(arguments)
-        try:
-            run = found.run_under_tape if could_possibly_record() else found.run
-            return found.pack(run(arguments.tensors))
-        except (AttributeError, TypeError):
-            if any(isinstance(t, TensorSpec | tf.TensorSpec) for t in arguments.tensors):
-                raise ValueError(
-                    "A TensorSpec has no values: it can be lowered, not run."
-                ) from None
-            raise
+        return found.pack(found.run(arguments.tensors))
 
     def lower(self, *args: Any, **kwargs: Any) -> Program:
         """The plan for a call with these arguments, or with TensorSpecs in their place."""
@@ -153,8 +92,9 @@ class Function:
             if (found := self._cache.get(arguments.key)) is None:
                 found = Specialisation(trace(self.plain, arguments), self.mesh, self.config)
                 self._cache[arguments.key] = found
+                forget = functools.partial(self._cache.pop, arguments.key, None)
                 for item in arguments.objects:
-                    found.watch(item, self._cache, arguments.key)
+                    found.watch(item, forget)
             return found
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -179,9 +119,6 @@ class Function:
 
 
 def _cast(arg: Any, spec: Any) -> Any:
-    is_data = isinstance(arg, np.ndarray | np.generic | int | float | list)
-    return (
-        tf.convert_to_tensor(arg, spec.dtype)
-        if is_data and isinstance(spec, tf.TensorSpec)
-        else arg
-    )
+    if isinstance(spec, tf.TensorSpec) and isinstance(arg, np.ndarray | numbers.Number | list):
+        return tf.convert_to_tensor(arg, spec.dtype)
+    return arg

@@ -25,8 +25,9 @@ from tf_dtensor_rewrite.runtime.tracing import Trace, VariablePieces, captures_o
 Typed = tuple[Shape | None, Value]
 """A parameter or a result of a per-device program, with its whole shape."""
 
-# A bucket could tie a reduction of the forward pass to one of the backward pass.
-_PASSES = [name for name in pipeline.PARTITION if name != "bucket_reductions"]
+# These could make an op of the forward pass wait for one of the backward pass.
+_TYING = ("bucket_reductions", "regather_weights")
+_PASSES = [name for name in pipeline.PARTITION if name not in _TYING]
 
 
 def is_watched(sources: Iterable[Any], variables: Iterable[tf.Variable]) -> bool:
@@ -167,7 +168,8 @@ def _split(program: Graph, seeds: Sequence[Value], result_count: int) -> tuple[G
         (backward if is_late else forward).nodes.append(node)
         late.update(node.outputs if is_late else ())
     forward.results = program.results[:result_count]
-    constants, passed = Builder(), {}
+    constants = Builder()
+    passed: dict[Value, Value] = {}
 
     def carried(value: Value) -> Value:
         if value.node is None or value in late:
@@ -178,23 +180,23 @@ def _split(program: Graph, seeds: Sequence[Value], result_count: int) -> tuple[G
             mesh = value.node.mesh
             assert mesh is not None
             each_its_own = Layout.of(mesh, ((),) * value.rank, mesh.axes)
-            saved = Builder(forward.nodes).at(value.node)
-            output = dataclasses.replace(value.like(), layout=each_its_own)
-            forward.results.append(
-                saved.add("Identity", [value], {"T": value.dtype}, [output]).output
-            )
+            forward.results.append(_labelled(forward, value, each_its_own))
             passed[value] = dataclasses.replace(value.like(), layout=each_its_own)
             backward.params.append(passed[value])
         return passed[value]
 
     for node in backward.nodes:
-        node.inputs, node.controls = list(map(carried, node.inputs)), ()
+        node.inputs = list(map(carried, node.inputs))
     for value in program.results[result_count:]:
-        copy = dataclasses.replace(value.like(), layout=value.layout)
-        after = Builder(backward.nodes, value.layout and value.layout.mesh)
-        backward.results.append(
-            after.add("Identity", [carried(value)], {"T": value.dtype}, [copy]).output
-        )
+        assert value.layout is not None
+        backward.results.append(_labelled(backward, carried(value), value.layout))
     backward.params += program.params
     backward.nodes[:0] = constants.nodes
     return forward, backward
+
+
+def _labelled(graph: Graph, value: Value, layout: Layout) -> Value:
+    """A copy of a local value that has this layout, at the end of the graph."""
+    copy = dataclasses.replace(value.like(), layout=layout)
+    Builder(graph.nodes, layout.mesh).add("Identity", [value], {"T": value.dtype}, [copy])
+    return copy
