@@ -35,6 +35,12 @@ def test_a_plain_variable_is_read_and_written_once(tpu, mesh):
     assert calls.numpy() == 2
 
 
+def test_variables_may_be_made_in_the_strategys_scope(tpu, mesh, strategy):
+    with strategy.scope():
+        w, mirrored = dr.Variable(X.array(), layout("xy", mesh)), tf.Variable(2.0)
+    assert_holds(dr.function(lambda: w * mirrored)(), 2 * X.array())
+
+
 def test_a_loop_over_a_plain_variable_calls_the_cores_from_its_body(tpu, mesh):
     total = tf.Variable(0.0)
 

@@ -79,6 +79,18 @@ assert any(kernel.device_type == "XLA_CPU_JIT" for kernel in tf_private.kernels_
     )
 
 
+@pytest.mark.tpu
+def test_without_hardware_a_call_gets_as_far_as_a_plain_strategy_run(mesh, strategy):
+    @tf.function
+    def plain(x):
+        return strategy.run(tf.sin, (x,))
+
+    reason = "No TPU_SYSTEM device found" if is_tpu_build() else "No OpKernel .* 'TPUReplicate"
+    for call in (plain, dr.function(tf.sin, mesh=mesh)):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=reason):
+            call(tf.ones(2))
+
+
 def test_the_replicas_function_does_not_grow_with_the_mesh():
     def size(count):
         mesh = dr.Mesh({"x": 1, "y": count}, strategy=tpu_strategy(range(count)))

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
-from tests.oracle import T, assert_holds, compare, kinds, layout
+from tests.oracle import T, assert_holds, compare, grad, kinds, layout
 from tf_dtensor_rewrite.collectives import xla
 
 pytestmark = pytest.mark.tpu
@@ -70,6 +70,13 @@ def test_wrong_groups_are_noticed(tpu, mesh, monkeypatch):
         compare(tf.matmul, T((4, 8), "xy"), T((8, 2), "y-"), mesh=mesh, out="x-")
 
 
+def assert_fit_alike(plain, sharded, x, y):
+    fits = [model.fit(x, y, 8, epochs=2, shuffle=False, verbose=0) for model in (plain, sharded)]
+    np.testing.assert_allclose(*(fit.history["loss"] for fit in fits), rtol=1e-4)
+    for want, got in zip(plain.get_weights(), sharded.get_weights(), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4)
+
+
 def test_keras_fits_as_it_does_unsharded(tpu, mesh):
     def model():
         keras.utils.set_random_seed(0)
@@ -80,11 +87,7 @@ def test_keras_fits_as_it_does_unsharded(tpu, mesh):
 
     x, y = T((16, 5)).array(), T((16, 3)).array()
     layouts = {".*up/kernel": (None, "y"), ".*down/kernel": ("y", None)}
-    models = [model(), dr.keras.distribute(model(), mesh, layouts, batch_axis="x")]
-    losses = [m.fit(x, y, 8, epochs=2, shuffle=False, verbose=0).history["loss"] for m in models]
-    np.testing.assert_allclose(*losses, rtol=1e-4)
-    for want, got in zip(*(m.get_weights() for m in models)):
-        np.testing.assert_allclose(got, want, atol=1e-4)
+    assert_fit_alike(model(), dr.keras.distribute(model(), mesh, layouts, batch_axis="x"), x, y)
     assert len(tpu.modules) == 1 and "all_reduce" in tpu.modules[0]
 
 
@@ -112,13 +115,14 @@ def test_all_cores_take_one_branch(tpu, mesh, sign):
     assert len(tpu.modules) == 1
 
 
-def test_a_loop_is_differentiated(tpu, mesh):
+@pytest.mark.parametrize("bound", [3, None])
+def test_a_loop_is_differentiated(tpu, mesh, bound):
     def gradient(x, w):
         def body(i, x):
             return i + 1, tf.tanh(x @ w)
 
         with tf.GradientTape() as tape:
-            y = tf.while_loop(lambda i, _: i < 3, body, (0, x), maximum_iterations=3)[1]
+            y = tf.while_loop(lambda i, _: i < 3, body, (0, x), maximum_iterations=bound)[1]
         return tape.gradient(y, w)
 
     compare(gradient, T((5, 6), "x-"), T((6, 6), "-y", variable=True), mesh=mesh)
@@ -152,8 +156,27 @@ def test_a_variable_is_read_and_updated_by_index(tpu, mesh, spec):
     compare(update, T((5, 6), spec, variable=True), rows, T((3, 6), "-x"), mesh=mesh)
 
 
-def test_a_scan_fills_a_tensor_array(tpu, mesh):
-    compare(lambda x: tf.scan(lambda a, b: a * 0.5 + b, x), T((3, 5, 6), "-xy"), mesh=mesh)
+@pytest.mark.parametrize("spec", ["-xy", "---"])
+def test_a_scan_and_its_gradient_fill_tensor_arrays(tpu, mesh, spec):
+    def scan(x):
+        return tf.scan(lambda total, item: tf.tanh(total) + item, x)
+
+    compare(lambda x: [scan(x), grad(scan)(x)], T((3, 5, 6), spec), mesh=mesh)
+    assert len(tpu.modules) == 1
+
+
+def test_an_lstm_trains_as_it_does_unsharded(tpu, mesh):
+    def model():
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Embedding(10, 4), keras.layers.LSTM(4), keras.layers.Dense(10)]
+        built = keras.Sequential([keras.Input((3,), dtype="int32"), *layers])
+        built.compile(keras.optimizers.SGD(1.0), keras.losses.SparseCategoricalCrossentropy(True))
+        return built
+
+    x, y = T((4, 3), dtype="int32").array(), T((4,), dtype="int32").array()
+    layouts = {"embeddings": ("y", None)}
+    assert_fit_alike(model(), dr.keras.distribute(model(), mesh, layouts, batch_axis="x"), x, y)
+    assert len(tpu.modules) == 1
 
 
 @pytest.mark.parametrize(("limit", "element"), [(4, "f32"), (8, "bf16")])

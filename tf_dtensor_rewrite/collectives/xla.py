@@ -63,7 +63,7 @@ def collective(b: Builder, node: Node) -> Value:
         return b.Reshape(value, list(result.sizes))
     if node.op == abstract.ALL_SCATTER:
         starts = np.zeros((node.mesh.size, value.rank), np.int32)
-        starts[:, split] = node.mesh.index(axes) * result.sizes[split]
+        starts[:, split] = node.mesh.index(axes) * result.sizes[node.attrs["_split"]]
         return dynamic_slice(b, value, starts, result.sizes)
     if node.op == abstract.ALL_GATHER:
         return _stablehlo(

@@ -2,9 +2,11 @@
 
     o = OptionalFromValue(x); y = OptionalGetValue(o)      ->      o = Identity(x); y = Identity(o)
 
-The gradient of a branch keeps its values in optionals, unless it was traced for XLA.
+Unless it was traced for XLA, the gradient of a branch keeps its values in optionals, and that of a
+loop in tensor lists whose sizes are not constants. Those get sizes here.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -12,7 +14,8 @@ import tensorflow as tf
 from tf_dtensor_rewrite.collectives.block import filled
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
-from tf_dtensor_rewrite.graph.ir import BRANCHES
+from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS
+from tf_dtensor_rewrite.graph.trips import trips
 from tf_dtensor_rewrite.grappler_like.prune import prune
 
 _Substitute = Callable[..., Value | None]
@@ -25,6 +28,10 @@ def substitute(program: Graph) -> Graph:
 
 
 def _substitute(b: Builder, node: Node) -> list[Value] | None:
+    if node.op in LOOPS and _is_on_tpu(node):
+        _bound_lists(b, node)
+    if node.op == "TensorListSetItem" and _is_on_tpu(node):
+        _reserve_statically(b, node)
     if node.op not in _SUBSTITUTES or node.once or not _is_on_tpu(node):
         return None
     if node.op == "EnsureShape" and not node.inputs[0].is_static:
@@ -37,6 +44,31 @@ def _substitute(b: Builder, node: Node) -> list[Value] | None:
 
 def _is_on_tpu(node: Node) -> bool:
     return node.mesh is not None and node.mesh.device_type == "TPU"
+
+
+def _bound_lists(b: Builder, loop: Node) -> None:
+    """XLA needs the length of a list that gains an item on each trip, as those for gradients do."""
+    body, count = loop.regions[1], trips(loop)
+    for index, (operand, param, result) in enumerate(zip(loop.inputs, body.params, body.results)):
+        empty, push = operand.node, result.node
+        if count is None or not (empty and push):
+            continue
+        is_unbounded = empty.op == "EmptyTensorList" and empty.inputs[1].tolist() == -1
+        if is_unbounded and push.op == "TensorListPushBack" and push.inputs[0] is param:
+            bounded = dataclasses.replace(operand)
+            b.add(empty.op, [empty.inputs[0], b.const(max(count, 1))], empty.attrs, [bounded])
+            loop.inputs[index] = bounded
+
+
+def _reserve_statically(b: Builder, store: Node) -> None:
+    """The gradient of reading a list makes a new one, by sizes that XLA needs as constants."""
+    empty, _, item = store.inputs
+    if empty.node and empty.node.op == "TensorListReserve" and item.is_static:
+        sizes, length = empty.node.inputs
+        length = length if length.const is None else b.const(length.const)
+        store.inputs[0] = dataclasses.replace(empty)
+        operands = [b.const(list(item.sizes), sizes.dtype), length]
+        b.add(empty.node.op, operands, empty.node.attrs, store.inputs[:1])
 
 
 def _update_slice(b: Builder, node: Node, old: Value, *operands: Value) -> Value:
