@@ -103,3 +103,10 @@ def test_text_may_have_a_byte_order_mark_crlf_and_comments_at_any_path(tmp_path,
     flags = ("--outputs=y", *MEGATRON)
     want = convert(plain, *flags, name="want.pbtxt").read_text()
     assert convert(source, *flags, name="où ça/ici").read_text() == want
+
+
+def test_an_input_may_be_an_output_too(tmp_path, convert):
+    written(frozen, source := tmp_path / "in.pb")
+    flags = ("--outputs=x,y", "--mesh=d=2", "--layout=x=d,", "--input_shape=x=5,6")
+    out = convert(source, *flags, name="out.pb")
+    assert_same(*(session(path).run(["x:0", "y:0"], {"x:0": X}) for path in (out, source)))

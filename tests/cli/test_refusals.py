@@ -134,3 +134,7 @@ def test_the_help_is_short_and_has_an_example():
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert len(text.splitlines()) < 35
     assert "tf-dtensor-rewrite --input=" in text and "--bf16_max_group_size=8" in text
+
+
+def test_a_converted_model_is_not_converted_again(mlp, convert, refusal):
+    assert "already converted" in refusal(convert(mlp, *MEGATRON, name="once"), "--mesh=a=2")

@@ -215,6 +215,13 @@ def test_verify_refuses_a_difference_and_writes_nothing(tmp_path, refusal):
     assert "differs" in refusal(save(model, tmp_path / "in"), "--mesh=x=2", "--verify")
 
 
+def test_verify_says_why_the_original_does_not_run(tmp_path, refusal):
+    model = tf.Module()
+    model.__call__ = tf.function(lambda x: tf.reshape(x, [7]), [tf.TensorSpec([None], name="x")])
+    message = refusal(save(model, tmp_path / "in"), "--mesh=x=2", "--verify")
+    assert "requested shape has 7" in message and "--input_shape=x=" in message
+
+
 def test_only_stock_ops_remain(mlp, convert):
     types = op_types(signature(convert(mlp, *MEGATRON)).graph.as_graph_def())
     assert types.count("MatMul") >= 2

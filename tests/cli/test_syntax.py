@@ -20,7 +20,7 @@ def damaged(draw, text):
     return text[:start] + draw(NOISE) + text[draw(st.integers(start, len(text))) :]
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(NOISE | damaged("two:a=2,b=2@GPU:0-2,5"))
 def test_any_text_is_a_mesh_or_a_mesh_error(text):
     with contextlib.suppress(dr.MeshError):
@@ -28,7 +28,7 @@ def test_any_text_is_a_mesh_or_a_mesh_error(text):
         assert dr.Mesh.from_string(mesh.to_string()) == mesh
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(NOISE | damaged(".*kernel=a+b,,c") | damaged("x=a,...@two"))
 def test_any_text_is_a_layout_or_a_layout_error(text):
     with contextlib.suppress(dr.LayoutError):

@@ -1,12 +1,12 @@
 """Reads and writes the checkpoint of a SavedModel tensor by tensor, to keep memory low."""
 
-import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite.cli.gist import gist
 from tf_dtensor_rewrite.graph.tf_private import TrackableObjectGraph
 
 _SHARD_BYTES = 64 << 20
@@ -65,16 +65,6 @@ def replace(model: Path, tensors: Iterable[tuple[str, tf.Tensor]]) -> None:
             flush()
         shutil.rmtree(model / "variables")
         tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=shards, destination_prefix=_prefix(model))
-
-
-def gist(error: Exception) -> str:
-    """The first line of one of TensorFlow's errors, without the names of its internals."""
-    text = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", getattr(error, "message", None) or str(error))
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    # An error from inside a function comes last, after the stack of the op that raised it.
-    causes = [line for line in lines if not line.startswith("[[")]
-    is_nested = bool(lines) and lines[0].startswith("Graph execution error")
-    return (causes[-1 if is_nested else 0] if causes else type(error).__name__)[:400]
 
 
 def _prefix(model: Path) -> str:

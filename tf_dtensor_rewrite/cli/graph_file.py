@@ -53,6 +53,7 @@ class GraphFile:
         whole = [feed for feed in feeds if not feed.device]
         graph = import_graph(self._pinned(), [feed.source.name for feed in whole])
         values = dict(zip(whole, graph.results))
+        kept = {feed.source.name: value for feed, value in values.items()}
         b = Builder(graph.nodes)
         values |= {feed: _piece(b, feed) for feed in feeds if feed.device}
         graph.results, names = [], []
@@ -63,7 +64,10 @@ class GraphFile:
             graph.nodes += part.nodes
             if part.results:
                 names = list(entry.outputs)
-                graph.results = [_after(b, outer.get(v, v), part.targets) for v in part.results]
+                graph.results = [
+                    kept.get(name.removesuffix(":0")) or _after(b, outer.get(v, v), part.targets)
+                    for name, v in zip(names, part.results)
+                ]
             else:
                 graph.nodes.append(Node("NoOp", [], {}, [], entry.name, controls=(*part.targets,)))
         self._save(export_graph(graph, names, annotate=False), path)
@@ -86,7 +90,7 @@ class GraphFile:
         return self.graph_def
 
     def _save(self, graph_def: GraphDef, path: Path) -> None:
-        if _IS_TEXT.get(path.suffix, self.is_text):
+        if _IS_TEXT.get(path.suffix.lower(), self.is_text):
             path.write_text(text_format.MessageToString(graph_def), encoding="utf-8")
         else:
             path.write_bytes(graph_def.SerializeToString(deterministic=True))
@@ -118,16 +122,16 @@ class GraphFile:
 
 def _read(path: Path) -> tuple[GraphDef, bool]:
     """The graph in a file, and whether the file is text."""
-    data = path.read_bytes()
     try:
-        graph_def, is_text = GraphDef.FromString(data), False
+        graph_def, is_text = GraphDef.FromString(path.read_bytes()), False
     except message.DecodeError:
         graph_def = GraphDef()
     if not graph_def.node or not all(node.name and node.op for node in graph_def.node):
         try:
-            graph_def, is_text = text_format.Parse(data.decode("utf-8-sig"), GraphDef()), True
+            text = path.read_text(encoding="utf-8-sig")
+            graph_def, is_text = text_format.Parse(text, GraphDef()), True
         except (UnicodeDecodeError, text_format.ParseError, RecursionError) as error:
-            detail = f" As text: {str(error)[:200]}" if _IS_TEXT.get(path.suffix) else ""
+            detail = f" As text: {str(error)[:200]}" if _IS_TEXT.get(path.suffix.lower()) else ""
             raise ValueError(
                 f"Cannot parse {path} as a GraphDef, in binary or in UTF-8 text: it is truncated, "
                 f"corrupt or another kind of file.{detail}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import signal
 import sys
 import time
 import warnings
@@ -15,7 +16,7 @@ from google.protobuf import text_format
 from tf_dtensor_rewrite import grappler_like
 from tf_dtensor_rewrite.cli import convert, destination, flags, matching, syntax
 from tf_dtensor_rewrite.cli.auto import AUTO
-from tf_dtensor_rewrite.cli.checkpoint import gist
+from tf_dtensor_rewrite.cli.gist import gist
 from tf_dtensor_rewrite.cli.graph_file import GraphFile
 from tf_dtensor_rewrite.cli.model import Model, Rewrite, sources_of
 from tf_dtensor_rewrite.cli.saved_model import SavedModel
@@ -35,6 +36,7 @@ _SPARE_CPUS = 64
 
 
 def run() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Removes a partial output too.
     sys.exit(main(sys.argv[1:]))
 
 

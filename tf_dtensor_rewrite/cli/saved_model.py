@@ -11,6 +11,7 @@ import tensorflow as tf
 from google.protobuf import message
 
 from tf_dtensor_rewrite.cli import checkpoint, saved_model_writer
+from tf_dtensor_rewrite.cli.gist import gist
 from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Rewrite, Runner, Source, sources_of
 from tf_dtensor_rewrite.errors import suggestion
 from tf_dtensor_rewrite.graph import Value, inference, ops, tf_private
@@ -32,6 +33,8 @@ class SavedModel:
         self.loaded = _load(path, with_state=any(n.saveable_objects for n in self._objects.nodes))
         self.captured: dict[Source, tf.Tensor] = {}
         self._sources: dict[int, Source] = {}
+        if hasattr(getattr(self.loaded, saved_model_writer.PIECES, None), "release"):
+            raise ValueError(f"{path} is already converted. Convert the original model instead.")
         known = self.loaded.signatures
         if not known:
             raise ValueError(f"{path} has no signatures. Save the model with signatures=...")
@@ -159,7 +162,7 @@ def _load(path: Path, *, with_state: bool) -> Any:
     try:
         return tf.saved_model.load(str(path), options=options)
     except (ValueError, RuntimeError, OSError, LookupError, tf.errors.OpError) as error:
-        raise ValueError(f"TensorFlow cannot load {path}: {checkpoint.gist(error)}") from None
+        raise ValueError(f"TensorFlow cannot load {path}: {gist(error)}") from None
 
 
 def _make_constant(placeholder: Any, tensor: tf.Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_dtensor_rewrite.cli.checkpoint import gist
+from tf_dtensor_rewrite.cli.gist import gist
 from tf_dtensor_rewrite.cli.matching import pinning_advice
 from tf_dtensor_rewrite.cli.model import Entry, Model, Runner, Source
 
