@@ -107,6 +107,40 @@ def test_a_variable_that_a_loop_only_reads_is_gathered_once_for_both_directions(
     assert program.bytes_per_device == 2 * 3 / 4 * 8 * 8 * 4
 
 
+def test_a_carry_takes_the_layout_that_the_body_gives_it():
+    def step(h):
+        return tf.tanh(dr.relayout(h, layout("-x", dr.Mesh(X4))))
+
+    program = compare(lambda a: repeat(5, step, a), T((8, 8), "x-"))
+    assert kinds(program) == ["all_to_all"]
+    assert program.bytes_per_device == 3 / 4 * 2 * 8 * 4
+
+
+def test_a_variable_that_a_loop_writes_is_read_afresh():
+    def fn(v, a):
+        def step(h):
+            seen = tf.reshape(v, [7, 6])
+            tf.cond(tf.reduce_sum(h * h) > 0, lambda: v.assign_add(tf.ones([6, 7])), lambda: v)
+            return h + seen
+
+        return repeat(3, step, a)
+
+    compare(fn, T((6, 7), "x-", variable=True), ROWS)
+
+
+def test_lists_keep_their_layouts_between_passes_that_run_alone():
+    mesh = dr.Mesh(X4)
+    fn = tf.function(lambda steps: scanned(dr.relayout(steps, layout("-x-", mesh))))
+    graph_def = fn.get_concrete_function(tf.TensorSpec([3, 8, 6])).graph.as_graph_def()
+    first = ["inline_calls", "fold_constants", "handle_cross_cluster_dependencies"]
+    for passes in ([*first, "propagate_layouts"], ["expand"]):
+        graph_def = dr.grappler_like.rewrite(graph_def, passes, outputs=["Identity"])
+    ops = {node.op: node for node in graph_def.node}
+    assert "DTensorAllGather" not in ops
+    (stacked,) = ops["TensorListStack"].attr["_output_shapes"].list.shape
+    assert tf.TensorShape(stacked) == [3, 2, 6]
+
+
 def test_a_model_parallel_recurrence_matches(config):
     compare(grad(rnn), STEPS, T((6, 6), "-y"), mesh=XY, config=config, tol=1e-3)
 

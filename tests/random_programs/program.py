@@ -108,7 +108,7 @@ class Writer:
         return self.rng.randrange(x.shape.rank)
 
     def shape(self):
-        return tuple(self.rng.choices(self.sizes, k=self.rng.choice([1, 2, 2, 3, 3, 4])))[:MAX_RANK]
+        return tuple(self.rng.choices(self.sizes, k=self.rng.choice([1, 2, 2, 3, 3, 4])))
 
     def layout(self, rank):
         specs = [[] for _ in range(rank)]

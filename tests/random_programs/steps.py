@@ -36,11 +36,17 @@ def resized(x, dim, size):
 # Arithmetic.
 
 
+@step(2)
+def spoil_padding(w, x):
+    """The identity, but for NaN in any padding, which must never show."""
+    ones = w.relaid(tf.ones(x.shape, x.dtype))  # Its padding is zero.
+    return x * tf.math.rsqrt(2 * ones - 1)
+
+
 @step(2, ranks=ANY)
 def unary(w, x):
-    # The last makes infinities out of padding that is zero.
     choices = [tf.tanh, tf.sigmoid, tf.negative, lambda x: x * 0.5, lambda x: x / 3]
-    return w.rng.choice([*choices, lambda x: tf.math.log(tf.sigmoid(tf.tanh(x)))])(x)
+    return w.rng.choice(choices)(x)
 
 
 @step(4, ranks=ANY)
@@ -211,7 +217,7 @@ def scatter(w, x):
 
 def window(w, x):
     """An image, and a window's size, stride and padding that fit it."""
-    image = tf.cast(x if x.shape.rank == 4 else x[..., None], tf.float32)
+    image = x if x.shape.rank == 4 else x[..., None]
     size = [w.rng.randint(1, min(n, 3)) for n in image.shape[1:3]]
     return image, size, w.rng.randint(1, 2), w.rng.choice(["SAME", "VALID"])
 
@@ -234,7 +240,7 @@ def convolve(w, x):
 
 @step(ranks=IMAGES, jumps=True, moves=True)
 def max_pool(w, x):
-    return tf.cast(tf.nn.max_pool2d(*window(w, x)), x.dtype) if x.dtype == tf.float32 else None
+    return tf.nn.max_pool2d(*window(w, x)) if x.dtype == tf.float32 else None
 
 
 # Variables.
@@ -280,6 +286,18 @@ def scan(w, x):
     if x.shape[0] > 8:
         return None
     return tf.map_fn(body, x) if w.rng.random() < 0.4 else tf.scan(body, x, w.operand(x.shape[1:]))
+
+
+@step()
+def unknown_sizes(w, x):
+    def normalised(x):
+        rows = tf.reshape(x, [tf.shape(x)[0], -1])
+        return tf.reshape(
+            tf.scan(lambda h, row: tf.tanh(h + row), rows), tf.shape(x)
+        ) - tf.reduce_mean(x)
+
+    signature = [tf.TensorSpec([None] * x.shape.rank, x.dtype)]
+    return tf.ensure_shape(tf.function(normalised, signature, autograph=False)(x), x.shape)
 
 
 @step(ranks=ANY, nests=True)

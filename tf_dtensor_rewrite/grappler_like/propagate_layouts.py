@@ -9,6 +9,7 @@ weighs it against where each operand really lies.
 """
 
 import collections
+import dataclasses
 from collections.abc import Sequence
 
 from tf_dtensor_rewrite.graph import Graph, Node, Value
@@ -63,8 +64,10 @@ def _adopt(value: Value, *sources: Value) -> None:
 def _forward(graph: Graph, containers: ContainerLayouts) -> None:
     for node in graph.nodes:
         assert node.mesh is not None
-        if node.regions:
-            _forward_regions(node, containers)
+        if node.op in LOOPS:
+            _forward_loop(node, containers)
+        elif node.regions:
+            _forward_branch(node, containers)
         elif node.op in ANNOTATIONS:
             layout = node.inputs[1].layout if node.op in LIKES else pinned_layout(node)
             if layout and node.op not in LIKES:
@@ -79,25 +82,41 @@ def _forward(graph: Graph, containers: ContainerLayouts) -> None:
                 value.layout = layout
 
 
-def _forward_regions(node: Node, containers: ContainerLayouts) -> None:
+def _forward_branch(node: Node, containers: ContainerLayouts) -> None:
     for region in node.regions:
         for param, operand in zip(region.params, node.region_inputs):
             _adopt(param, operand)
-    if node.op not in LOOPS:
-        for region in node.regions:
-            _forward(region, containers)
-        for output, *results in zip(node.outputs, *(region.results for region in node.regions)):
-            _adopt(output, *results)
-        return
+        _forward(region, containers)
+    for output, *results in zip(node.outputs, *(region.results for region in node.regions)):
+        _adopt(output, *results)
+
+
+def _forward_loop(node: Node, containers: ContainerLayouts) -> None:
+    """A carry starts as its operand lies, unless it then comes back in another layout for good."""
     cond, body = node.regions
+    if _settle_carries(body, node.inputs, containers):
+        ends = [dataclasses.replace(result) for result in body.results]
+        if _settle_carries(body, ends, containers):
+            _settle_carries(body, node.inputs, containers)
+    for carry, param, output in zip(body.params, cond.params, node.outputs):
+        param.layout = output.layout = carry.layout
+    _forward(cond, containers)
+
+
+def _settle_carries(body: Graph, starts: Sequence[Value], containers: ContainerLayouts) -> bool:
+    """Adds to each carry the axes of its update. Tells whether any update has others still."""
+    for param, start in zip(body.params, starts):
+        _adopt(param, start)
     carried: list[Layout | None] | None = None
     while carried != (carried := [param.layout for param in body.params]):  # Axes are only added.
         _forward(body, containers)
         for param, result in zip(body.params, body.results):
             _adopt(param, param, result)
-    for layout, param, output in zip(carried, cond.params, node.outputs):
-        param.layout = output.layout = layout
-    _forward(cond, containers)
+    return any(
+        param.layout and result.layout and merged(result.layout, param.layout) != param.layout
+        for param, result in zip(body.params, body.results)
+        if param.shape == result.shape
+    )
 
 
 def _backward(graph: Graph, wanted: Sequence[Layout | None]) -> None:
