@@ -138,12 +138,14 @@ def _fold_loop(b: Builder, node: Node) -> list[Value]:
     """Supposes that each carry keeps its type, and gives up what the body shows to be untrue."""
     cond, body = node.regions
     fixed = [param is result for param, result in zip(body.params, body.results)]
-    carries, widened = [], list(node.inputs)
-    while not carries or list(map(_type, carries)) != list(map(_type, widened)):
+    widened = node.inputs
+    while True:
         carries = [v if is_fixed else _either(v, v) for v, is_fixed in zip(widened, fixed)]
         folded = _fold_region(body.copy(), carries, fixed)
         ends = zip(carries, folded.results, fixed)
         widened = [carry if is_fixed else _either(carry, end) for carry, end, is_fixed in ends]
+        if list(map(_type, widened)) == list(map(_type, carries)):
+            break
     folded.results = [
         p if is_fixed else r for p, r, is_fixed in zip(folded.params, folded.results, fixed)
     ]

@@ -45,7 +45,7 @@ def _written(node: Node) -> set[Value]:
     """The operands that a node may change, if they are variables."""
     if not node.regions:
         return set(node.inputs) if effect(node) > Effect.READ else set()
-    written = set()
+    written: set[Value] = set()
     for region in node.regions:
         inner = set().union(*map(_written, region.nodes))
         written.update(v for p, v in zip(region.params, node.region_inputs) if p in inner)

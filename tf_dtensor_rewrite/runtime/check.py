@@ -47,9 +47,10 @@ def check(
     got, wanted = call.sharded(function.config), call.unsharded()
     if isinstance(got, Exception) and type(got) is type(wanted):
         raise got
-    if isinstance(got, Exception) or isinstance(wanted, Exception):
-        which, error = ("sharded", got) if isinstance(got, Exception) else ("unsharded", wanted)
-        finding = f"The {which} call alone raises {type(error).__name__}: {error}"
+    if isinstance(got, Exception):
+        finding = f"The sharded call alone raises {type(got).__name__}: {got}"
+    elif isinstance(wanted, Exception):
+        finding = f"The unsharded call alone raises {type(wanted).__name__}: {wanted}"
     else:
         found = ((name, tolerance.difference(got[name], wanted[name])) for name in wanted)
         finding = next((f"The {name} differs: {how}." for name, how in found if how), "")
@@ -96,7 +97,7 @@ class _Tolerance:
         return rtol * scale + (epsilon**0.75 if self.atol is None else self.atol)
 
 
-_Outcome = dict[str, Any] | tf.errors.OpError
+_Outcome = dict[str, Any] | Exception
 """The results and the variables after a call, by name, or what it raised."""
 
 
