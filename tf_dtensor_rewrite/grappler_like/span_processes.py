@@ -86,7 +86,7 @@ def _reaches_all(mesh: Mesh) -> bool:
 
 def _to_all(b: Builder, value: Value, mesh: Mesh | None = None) -> Value:
     """A replicated value of a mesh, by default its own, for every process."""
-    mesh = mesh or (value.layout and value.layout.mesh)
+    mesh = mesh or (value.layout.mesh if value.layout else None)
     if mesh is None or _reaches_all(mesh):
         return value
     block = Block(value, Layout.replicated(mesh, value.rank), value.sizes)
