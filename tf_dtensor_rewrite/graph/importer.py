@@ -9,8 +9,8 @@ import tensorflow as tf
 from tf_dtensor_rewrite.errors import LayoutError, MeshError, UnsupportedError, suggestion
 from tf_dtensor_rewrite.graph import attrs as attr_values
 from tf_dtensor_rewrite.graph import ops
-from tf_dtensor_rewrite.graph.inference import merge_shapes, shape_of
 from tf_dtensor_rewrite.graph.ir import BRANCHES, CALLS, LOOPS, Graph, Node, Origin, Value
+from tf_dtensor_rewrite.graph.shapes import merge_shapes, shape_of
 from tf_dtensor_rewrite.graph.tf_private import GraphDef, NodeDef
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 

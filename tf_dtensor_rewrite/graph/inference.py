@@ -15,10 +15,8 @@ from tf_dtensor_rewrite.graph import attrs as attr_values
 from tf_dtensor_rewrite.graph import containers, ops, tf_private
 from tf_dtensor_rewrite.graph.ir import Value
 from tf_dtensor_rewrite.graph.selection import sliced_shape
-from tf_dtensor_rewrite.graph.shapes import common_shape, merge_shapes, shape_of
+from tf_dtensor_rewrite.graph.shapes import merge_shapes, shape_of
 from tf_dtensor_rewrite.layouts import Shape
-
-__all__ = ["FOLD_LIMIT", "common_shape", "describe", "infer", "merge_shapes", "shape_of"]
 
 FOLD_LIMIT = 1024
 """The most elements of a constant that is computed ahead of time."""

@@ -8,9 +8,11 @@ A recorded shape stays as it is, even a wrong one: that is for the verifiers to 
 import contextlib
 import functools
 
+import tensorflow as tf
+
 from tf_dtensor_rewrite.graph import Graph, Node, inference
-from tf_dtensor_rewrite.graph.inference import common_shape, merge_shapes
 from tf_dtensor_rewrite.graph.ir import LOOPS
+from tf_dtensor_rewrite.graph.shapes import common_shape, merge_shapes, shape_of
 
 
 def infer_shapes(graph: Graph) -> Graph:
@@ -23,6 +25,8 @@ def infer_shapes(graph: Graph) -> Graph:
                 for value, found in zip(
                     node.outputs, inference.infer(node.op, node.inputs, node.attrs)
                 ):
+                    if value.dtype is tf.variant:
+                        continue  # What a list holds takes a fixed point: see `fold_constants`.
                     value.shape = merge_shapes(value.shape, found.shape)
                     value.content = value.content or found.content
                     value.const, value.partial = found.const, found.partial
@@ -32,7 +36,7 @@ def infer_shapes(graph: Graph) -> Graph:
 def _infer_regions(node: Node) -> None:
     for value, shape in zip(node.outputs, node.attrs.get("output_shapes", ())):
         if not value.is_handle:
-            value.shape = merge_shapes(value.shape, inference.shape_of(shape))
+            value.shape = merge_shapes(value.shape, shape_of(shape))
     for region in node.regions:
         for index, (param, operand) in enumerate(zip(region.params, node.region_inputs)):
             # Of what a loop carries, only the shape invariant holds on every trip.
