@@ -158,6 +158,8 @@ def a_mesh_within_one_process_needs_no_other(folder):
     assert_holds(double(x), [2.0, 4.0])
     if mesh.local:
         assert double(x).numpy().tolist() == [2, 4]
+    large = dr.function(lambda x: x[x > 1])(x)
+    assert [shard.numpy().tolist() for shard in large.shards] == [[2]] * len(mesh.local)
 
 
 @check

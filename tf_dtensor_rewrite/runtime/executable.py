@@ -145,8 +145,9 @@ def _wrapper(result: Value, shape: Shape | None) -> Callable[[Sequence[tf.Tensor
         return Residual
     if layout is None or result.is_handle:
         return operator.itemgetter(0)
-    if shape is None or None in shape:
+    if layout.mesh.local and (shape is None or None in shape):
         return functools.partial(_measured, layout, shape)
+    shape = shape or (None,) * layout.rank  # Only processes that hold a block learn its shape.
     return functools.partial(ShardedTensor, TensorSpec(shape, result.dtype, layout))
 
 

@@ -70,13 +70,11 @@ class ShardedTensor(tf.__internal__.CompositeTensor):
     @property
     def shards(self) -> list[tf.Tensor]:
         """This process's blocks in mesh order, each on its device and without padding."""
-        mesh, boxes = self.layout.mesh, self.layout.blocks(tuple(self.shape))
-        shards = []
+        mesh, shards = self.layout.mesh, []
         for index, block in zip(mesh.local, self.blocks):
             with tf.device(mesh.devices[index]):
-                shards.append(
-                    tf.identity(blocks.trim(block, [c.stop - c.start for c in boxes[index]]))
-                )
+                extent = blocks.extents(self.layout, tuple(self.shape))[index]
+                shards.append(tf.identity(blocks.trim(block, extent.sizes)))
         return shards
 
     @property
