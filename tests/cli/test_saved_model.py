@@ -200,6 +200,7 @@ def test_a_keras_export_keeps_its_serve_method(tmp_path, convert):
     model.export(tmp_path / "in", verbose=False)
     loaded = tf.saved_model.load(str(convert(tmp_path / "in", *MEGATRON)))
     assert set(loaded.signatures) == {"serve", "serving_default"}
+    assert convert.printed.out.count("Collectives: 1") == 1  # The two are one function.
     assert_same(loaded.serve(normal(3, 4)), model(normal(3, 4)))
 
 
@@ -217,9 +218,9 @@ def test_verify_refuses_a_difference_and_writes_nothing(tmp_path, refusal):
 
 def test_verify_says_why_the_original_does_not_run(tmp_path, refusal):
     model = tf.Module()
-    model.__call__ = tf.function(lambda x: tf.reshape(x, [7]), [tf.TensorSpec([None], name="x")])
+    model.__call__ = tf.function(lambda x: tf.reshape(x, [7, 2]), [tf.TensorSpec([None], name="x")])
     message = refusal(save(model, tmp_path / "in"), "--mesh=x=2", "--verify")
-    assert "requested shape has 7" in message and "--input_shape=x=" in message
+    assert "requested shape has 14" in message and "--input_shape=x=" in message
 
 
 def test_only_stock_ops_remain(mlp, convert):

@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,28 +36,33 @@ Example:
   --flagfile=FILE       Reads flags from a file, one a line.
   --quiet, --debug      Print neither progress nor the plan; show an error's traceback.
 
-Config: {config}"""
+"""
 
+_Define = Callable[..., Any]
+_FLAGS: list[tuple[_Define, Any, str]] = [
+    (flags.DEFINE_string, None, "input output report dump_dir"),
+    (flags.DEFINE_multi_string, [], "mesh layout input_shape"),
+    (flags.DEFINE_list, [], "signatures outputs passes"),
+    (flags.DEFINE_bool, False, "overwrite verify quiet debug help"),
+]
+_BY_TYPE: dict[type, _Define] = {
+    bool: flags.DEFINE_bool,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+}
 _SETTING = re.compile(r"""(?P<flag>[^=\s]+)[=\s]\s*(?P<quote>['"]?)(?P<value>.*)(?P=quote)""")
 
 
 def parse(argv: Sequence[str]) -> flags.FlagValues:
     """Fresh values for one run. Raises ValueError for a flag that is unknown or malformed."""
     values = flags.FlagValues()
-    for define, default, names in (
-        (flags.DEFINE_string, None, "input output report dump_dir"),
-        (flags.DEFINE_multi_string, [], "mesh layout input_shape"),
-        (flags.DEFINE_list, [], "signatures outputs passes"),
-        (flags.DEFINE_bool, False, "overwrite verify quiet debug help"),
-    ):
+    for define, default, names in _FLAGS:
         for name in names.split():
-            define(name, default, "", flag_values=values)  # type: ignore[operator]
+            define(name, default, "", flag_values=values)
     for alias, name in (("h", "help"), ("helpfull", "help"), ("signature", "signatures")):
         flags.DEFINE_alias(alias, name, flag_values=values)
     for name, default in _config_defaults().items():
-        by_type = {bool: flags.DEFINE_bool, int: flags.DEFINE_integer, float: flags.DEFINE_float}
-        define = by_type.get(type(default), flags.DEFINE_string)
-        define(name, None, "", flag_values=values)  # type: ignore[operator]
+        _BY_TYPE.get(type(default), flags.DEFINE_string)(name, None, "", flag_values=values)
     try:
         _, *strays = values(["", *_with_flag_files(argv, depth=0)])
     except flags.Error as error:
@@ -67,15 +73,18 @@ def parse(argv: Sequence[str]) -> flags.FlagValues:
 
 
 def config_of(values: flags.FlagValues, **others: Any) -> Config:
-    given = {name: values[name].value for name in _config_defaults() if values[name].present}
+    given: dict[str, Any] = {
+        name: values[name].value for name in _config_defaults() if values[name].present
+    }
     return Config(**given, **others)
 
 
 def usage() -> str:
-    shown = [f"--{name}={str(value or '') if value == () else str(value).lower()}"
-             for name, value in _config_defaults().items()]  # fmt: skip
-    rows = [" ".join(shown[start : start + 3]) for start in range(0, len(shown), 3)]
-    return USAGE.format(config="\n        ".join(rows))
+    defaults = _config_defaults().items()
+    shown = " ".join(f"--{name}={'' if v == () else str(v).lower()}" for name, v in defaults)
+    return USAGE + textwrap.fill(
+        f"Config: {shown}", 96, subsequent_indent=" " * 8, break_on_hyphens=False
+    )
 
 
 def _config_defaults() -> dict[str, Any]:

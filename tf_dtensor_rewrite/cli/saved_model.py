@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,16 +44,11 @@ class SavedModel:
                     f"{path} has no signature {name!r}.{suggestion(name, known)} It has "
                     f"{', '.join(sorted(known))}."
                 )
-        same: dict[Any, Entry] = {}
+        same: dict[Hashable, Entry] = {}
         self.signatures: dict[str, Entry] = {}
         for name in sorted(chosen or known):
             entry = self._entry(name)
-            nodes = [node.SerializeToString(deterministic=True) for node in entry.graph_def.node]
-            identity = (
-                *nodes,
-                *(s.name if s.kind == "input" else s for s in entry.sources.values()),
-            )
-            self.signatures[name] = same.setdefault(identity, entry)
+            self.signatures[name] = same.setdefault(_identity(entry), entry)
         self.entries = list(same.values())
 
     def _entry(self, name: str) -> Entry:
@@ -163,6 +158,18 @@ def _load(path: Path, *, with_state: bool) -> Any:
         return tf.saved_model.load(str(path), options=options)
     except (ValueError, RuntimeError, OSError, LookupError, tf.errors.OpError) as error:
         raise ValueError(f"TensorFlow cannot load {path}: {gist(error)}") from None
+
+
+def _identity(entry: Entry) -> Hashable:
+    """Equal for signatures that call the same function in the same way."""
+    nodes = [
+        (node.name, node.op, *node.input, key, node.attr[key].SerializeToString(deterministic=True))
+        for node in entry.graph_def.node
+        for key in sorted(node.attr)
+        if key != "_user_specified_name"
+    ]
+    sources = [s.name if s.kind == "input" else s for s in entry.sources.values()]
+    return (*nodes, *sources, *entry.outputs)
 
 
 def _make_constant(placeholder: Any, tensor: tf.Tensor) -> None:
