@@ -1,0 +1,39 @@
+"""One of two processes that train a model together. Each checks it against its own plain one."""
+
+import sys
+
+import keras
+import pytest
+
+import tf_dtensor_rewrite as dr
+
+dr.configure_cpu_devices(2)
+dr.initialize()
+
+from tests.keras.twins import LOSS, X, Y, assert_close, assert_same_use, mlp, twins  # noqa: E402
+
+ACROSS = {"model": 2, "data": 2}  # Each process holds half of a weight.
+
+
+def use(model):
+    model.compile("adam", LOSS, metrics=["accuracy"])
+    history = model.fit(X, Y, batch_size=6, epochs=2, verbose=0).history
+    return history, model.predict(X, verbose=0), model(X)
+
+
+plain, model = twins(axes=ACROSS)
+assert_same_use([plain, model], use)
+
+process = model.weights[0].value.layout.mesh.local[0]
+path = f"{sys.argv[1]}/{process}.weights.h5"
+model.save_weights(path)
+(loaded := mlp()).load_weights(path)
+assert_close(loaded.get_weights(), plain.get_weights())
+
+with pytest.raises(dr.MeshError, match="differ in the batch"):
+    model.predict_on_batch(X + process)
+
+keras.utils.set_random_seed(process)
+unseeded = dr.keras.distribute(mlp(), dr.Mesh(ACROSS), {})
+with pytest.raises(dr.MeshError, match=r"differ in the variable 'up/kernel'.*set_random_seed"):
+    unseeded.predict_on_batch(X)
