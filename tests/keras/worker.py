@@ -35,5 +35,7 @@ with pytest.raises(dr.MeshError, match="differ in the batch"):
 
 keras.utils.set_random_seed(process)
 unseeded = dr.keras.distribute(mlp(), dr.Mesh(ACROSS), {})
-with pytest.raises(dr.MeshError, match=r"differ in the variable 'up/kernel'.*set_random_seed"):
+with pytest.raises(
+    dr.MeshError, match=r"differ in the variable .*seed_generator_state.*set_random_seed"
+):
     unseeded.predict_on_batch(X)
