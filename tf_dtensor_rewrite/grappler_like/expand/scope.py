@@ -116,6 +116,8 @@ class Scope:
 
     def labelled(self, value: Value, layout: Layout | None, why: str) -> Value:
         """As `read`, but the local value tells its layout, as a graph's results must."""
+        if layout and not value.is_handle:
+            layout = fitted(layout, value)
         local = self.read(value, layout, why)
         # One local value may serve for several layouts, as a constant does.
         if local.layout != layout and (local.layout or local.node is None):
