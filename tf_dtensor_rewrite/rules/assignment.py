@@ -1,7 +1,8 @@
 """Gives an op's factors their axes, from the layouts of the tensors around it.
 
 Where those layouts agree there is one answer. Where they conflict, each tensor in turn gets its
-way, and the answer that moves the fewest bytes wins.
+way, and an axis that has no place may move to another factor. The answer that moves the fewest
+bytes wins.
 """
 
 import functools
@@ -71,6 +72,9 @@ def choose(
         axes = _merge(factors, mesh, [*held, *others], reserved)
         if all(axes != known.axes for known in candidates):
             candidates.append(assign(factors, mesh, axes))
+    if any(port.layout and port.layout.axes for port in results):
+        moves = [m for c in candidates for m in _moves(factors, mesh, c.axes, operands, reserved)]
+        candidates += [assign(factors, mesh, axes) for axes in moves]
     fitting = [c for c in candidates if all(c.operands[i] == layout for i, layout in handles)]
     if len(fitting) < 2:
         return next(iter(fitting), None)
@@ -137,6 +141,22 @@ def _merge(
     while factor := next(_scattered(factors, mesh, granted), ""):
         del granted[factor]
     return granted
+
+
+def _moves(
+    factors: Factors, mesh: Mesh, axes: Mapping[str, Axes], operands: Sequence[Port], reserved: Axes
+) -> Iterator[dict[str, Axes]]:
+    """Other homes for axes that an operand would lose: two all-to-alls move less than a gather."""
+    used = {axis for granted in (reserved, *axes.values()) for axis in granted}
+    for term, port in zip(factors.operands, operands):
+        held = port.layout.axes if port.layout and port.layout.mesh == mesh else ()
+        if lost := tuple(axis for axis in held if axis not in used and mesh.count((axis,)) > 1):
+            for factor in (
+                dim[0] for dim in term if dim and dim[0] not in "".join(factors.reduced)
+            ):
+                wider = axes.get(factor, ()) + lost
+                if factors.sizes.get(factor, 0) >= mesh.count(wider):
+                    yield _merge(factors, mesh, [*axes.items(), (factor, wider)], reserved)
 
 
 def _scattered(factors: Factors, mesh: Mesh, axes: Mapping[str, Axes]) -> Iterator[str]:

@@ -1,17 +1,16 @@
 """Colours, resizing and boxes. Coordinates in the padding are zeroed: kernels index by them."""
 
-from tf_dtensor_rewrite.graph import Node
+import functools
+
+from tf_dtensor_rewrite.graph import Node, Value
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
+from tf_dtensor_rewrite.rules.site import Site, run_on_blocks
 
 register_rule("AdjustHue AdjustSaturation HSVToRGB RGBToHSV", Rule("..._->..._", padding={0: 0}))
 register_rule("AdjustContrastv2", "...__c->...__c")
 register_rule("EncodePng", "...___->...")
 
-register_rule(
-    """ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad
-    ScaleAndTranslate""",
-    "n__c->n__c",
-)
+register_rule("ResizeArea ResizeBicubic ResizeBilinear ScaleAndTranslate", "n__c->n__c")
 register_rule("ResizeBicubicGrad ResizeBilinearGrad ScaleAndTranslateGrad", "n__c,n__c->n__c")
 
 register_rule("CropAndResize", Rule("___c,k_,k->k__c", padding={1: 0, 2: 0}))
@@ -19,6 +18,22 @@ register_rule("CropAndResizeGradBoxes", Rule("k__c,___c,k_,k->k_", padding={2: 0
 register_rule("CropAndResizeGradImage", Rule("k__c,k_,k->___c", shape_operand=3))
 register_rule("DrawBoundingBoxes DrawBoundingBoxesV2", Rule("n___,n__->n___", padding={1: 0}))
 register_rule("CombinedNonMaxSuppression", Rule("n___,n__->n__,n_,n_,n", padding={0: 0, 1: 0}))
+
+
+@rule("ResizeNearestNeighbor ResizeNearestNeighborGrad")
+def resize_nearest(node: Node) -> Rule | str:
+    """Growing by a whole number only repeats pixels, which each block can do by itself."""
+    step = -1 if node.op.endswith("Grad") else 1
+    small, large = (node.inputs[0].sizes[1:3], node.output.sizes[1:3])[::step]
+    repeats = all(m and n and n % m == 0 for m, n in zip(small, large))
+    if not repeats or not node.attrs["half_pixel_centers"]:
+        return "n__c->n__c"
+
+    def resize(site: Site) -> list[Value]:
+        return site.apply({1: site.b.const(site.local_shape()[1:3])})
+
+    mapping = "->".join(["nhwc", "n(hs)(wt)c"][::step])
+    return Rule(mapping, whole="st", lower=functools.partial(run_on_blocks, run=resize))
 
 
 @rule("ImageProjectiveTransformV2 ImageProjectiveTransformV3")

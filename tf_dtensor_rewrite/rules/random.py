@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import planner
-from tf_dtensor_rewrite.collectives.block import Block, offset
+from tf_dtensor_rewrite.collectives.block import Block, offset, resize
 from tf_dtensor_rewrite.graph import Builder, Value
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule
@@ -109,5 +109,18 @@ register_rule(
 
 # Keys and counters are a few words, which every device works out for itself.
 register_rule("StatelessRandomGetKeyCounter RngReadAndSkip", "*->*")
-# Its kernel gives each thread's rows their own part of the stream: only a whole run repeats it.
-register_rule("StatelessMultinomial", "*->*")
+
+
+def _multinomial(site: Site) -> Value:
+    """The kernel's stream follows how it deals the whole batch to threads, so it gets a whole one.
+
+    That is the block, repeated: a row's draws do not depend on what the other rows hold.
+    """
+    b, (logits, layout, shape) = site.b, site.blocks[0]
+    batch = resize(b, b.Tile(logits, [layout.counts[0], 1]), 0, shape[0])
+    (draws,) = site.apply({0: batch})
+    whole = Block(draws, site.layouts[0].whole(), site.node.output.sizes)
+    return planner.reshard(b, whole, site.layouts[0]).value
+
+
+register_rule("StatelessMultinomial", Rule("b_->b_", lower=_multinomial))

@@ -42,7 +42,7 @@ def arg_extreme(node: Node) -> Rule | None:
 
 @rule("TopKV2")
 def top_k(node: Node) -> Rule:
-    k = node.inputs[1].tolist()
+    k, size = node.inputs[1].tolist(), node.inputs[0].sizes[-1]
 
     def lower(site: Site) -> list[Value]:
         b, block = site.b, site.blocks[0]
@@ -59,7 +59,8 @@ def top_k(node: Node) -> Rule:
         return [values, b.GatherV2(indices, b.cast(winners, tf.int32), last, batch_dims=last)]
 
     # Unsorted results come in the order of the kernel's heap, which only the whole row gives.
-    is_divisible = k and (node.attrs["sorted"] or k == 1)
+    # A sort has no candidates to pick, so its axes had better move to the batch.
+    is_divisible = k and (node.attrs["sorted"] or k == 1) and 2 * k < (size or 0)
     return Rule("...n->..._,..._", whole="" if is_divisible else "n", reduction=None, lower=lower)
 
 

@@ -31,7 +31,8 @@ def reduce(node: Node) -> Rule | None:
         whole = reduced if node.output.dtype.is_integer else ""
         return Rule(mapping, whole=whole, awkward=reduced, decompose=_norm)
     if node.op == "Mean" or (node.op == "Sum" and node.output.dtype in _SHORT_FLOATS):
-        return Rule(mapping, awkward=reduced, decompose=_wide_sum)
+        linear = (0,) if node.output.dtype in (tf.float32, tf.float64) else ()
+        return Rule(mapping, linear=linear, awkward=reduced, decompose=_wide_sum)
     return Rule(mapping, reduction=_REDUCTIONS[node.op], linear=(0,) if node.op == "Sum" else ())
 
 
