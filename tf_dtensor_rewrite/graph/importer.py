@@ -88,7 +88,12 @@ class _Reader:
 
         def value(reference: str) -> Value:
             name, *port = reference.split(":")
-            return params[name] if name in params else _output(nodes[name], port)
+            if name in params:
+                return params[name]
+            if len(port) == 2 and (callee := self.library.get(by_name[name].op)):
+                places = {arg.name: str(i) for i, arg in enumerate(callee.signature.output_arg)}
+                port = [places.get(port[0], port[0])]  # A direct call's outputs go by name.
+            return _output(nodes[name], port)
 
         for name, node in nodes.items():
             node.inputs = [value(edge) for edge in edges[name] if edge[0] != "^"]

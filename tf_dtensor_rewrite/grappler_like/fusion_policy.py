@@ -62,6 +62,9 @@ def family(node: Node) -> str:
 
 
 def _cancels(node: Node) -> bool:
+    is_mask = node.op in ("Cast", "SelectV2") and node.inputs[0].dtype == tf.bool
+    if is_mask and all(value.const is not None for value in node.inputs[1:]):
+        return True  # XLA would turn a product with the mask into a select, and lose 0 * NaN.
     makers = [value.node for value in node.inputs if value.node]
     return any(maker.op in _CANCELLING.get(node.op, ()) for maker in makers)
 

@@ -31,6 +31,7 @@ from tf_dtensor_rewrite.grappler_like.place_on_host import place_on_host
 from tf_dtensor_rewrite.grappler_like.propagate_layouts import propagate_layouts
 from tf_dtensor_rewrite.grappler_like.prune import prune
 from tf_dtensor_rewrite.grappler_like.regather_weights import regather_weights
+from tf_dtensor_rewrite.grappler_like.reorder_rows import reorder_rows
 from tf_dtensor_rewrite.grappler_like.simplify_arithmetic import simplify_arithmetic
 from tf_dtensor_rewrite.grappler_like.slices import slices
 from tf_dtensor_rewrite.grappler_like.span_processes import span_processes
@@ -72,6 +73,7 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
         graph, job.mesh, whole_tensors=job.whole_tensors
     ),
     "propagate_layouts": lambda graph, job: propagate_layouts(graph),
+    "reorder_rows": lambda graph, job: reorder_rows(graph),
     "expand": lambda graph, job: expand(graph),
     "compose_exchanges": lambda graph, job: compose_exchanges(graph),
     "regather_weights": lambda graph, job: regather_weights(graph),
@@ -106,6 +108,7 @@ PARTITION = (
     "prune",
     "handle_cross_cluster_dependencies",
     "propagate_layouts",
+    "reorder_rows",
     "expand",
     "prune",
     "compose_exchanges",

@@ -24,6 +24,8 @@ from tf_dtensor_rewrite.rules import Rule, rule_for
 from tf_dtensor_rewrite.rules.assignment import Assignment, Port, choose, follow
 from tf_dtensor_rewrite.rules.notation import Factors
 
+_NORM_OPS = frozenset("Abs All Cast EuclideanNorm IsFinite L2Loss Max Mean Mul Square Sum".split())
+
 
 def propagate_layouts(graph: Graph, wanted: Sequence[Layout | None] = ()) -> Graph:
     """Sets the layouts of a graph whose meshes are assigned, given those wanted of its results."""
@@ -122,10 +124,17 @@ def _settle_carries(body: Graph, starts: Sequence[Value], containers: ContainerL
 def _backward(graph: Graph, wanted: Sequence[Layout | None]) -> None:
     demands: dict[Value, list[Layout]] = collections.defaultdict(list)
 
-    def demand(values: Sequence[Value], layouts: Sequence[Layout | None]) -> None:
+    # Those of ops that are not on their way to a single number, which any layout suits.
+    firm: dict[Value, list[Layout]] = collections.defaultdict(list)
+
+    def demand(
+        values: Sequence[Value], layouts: Sequence[Layout | None], *, is_firm: bool = True
+    ) -> None:
         for value, layout in zip(values, layouts):
             if layout and value.layout and layout.mesh == value.layout.mesh:
                 demands[value].append(layout)
+                if is_firm:
+                    firm[value].append(layout)
 
     demand(graph.results, wanted)
     for node in reversed(graph.nodes):
@@ -134,8 +143,23 @@ def _backward(graph: Graph, wanted: Sequence[Layout | None]) -> None:
         is_pinned = node.op in ANNOTATIONS or is_container_op(node.op, node.inputs)
         for value in () if is_pinned else node.outputs:
             if value in demands and not value.is_handle:
-                value.layout = fitted(merged(agreed(demands[value]), value.layout), value)
-        demand(node.region_inputs, _operand_layouts(node))
+                wishes = demands[value]
+                if 0 < len(firm[value]) < len(wishes) and _is_partial_sum(value):
+                    wishes = firm[value]  # So a gradient's norm leaves it reduce-scattered.
+                value.layout = fitted(merged(agreed(wishes), value.layout), value)
+        is_loose = node.op in _NORM_OPS and (node.output.size == 1 or not firm[node.output])
+        demand(node.region_inputs, _operand_layouts(node), is_firm=not is_loose)
+
+
+def _is_partial_sum(value: Value) -> bool:
+    """Whether a sum is likely to be pending in a value: its own, or one that it passes on."""
+    while (node := value.node) and (found := applicable_rule(node)):
+        if (choice := expected_assignment(node)) and choice.results[value.index].pending:
+            return True
+        if not found[0].linear:
+            break
+        value = node.inputs[found[0].linear[0]]
+    return False
 
 
 def _operand_layouts(node: Node) -> Sequence[Layout | None]:

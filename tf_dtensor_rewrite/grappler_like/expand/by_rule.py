@@ -28,8 +28,11 @@ def expand_by_rule(scope: Scope, node: Node) -> list[Placed] | None:
         return None
     rule, factors = found
     passing = passing_sums(scope, node, rule)
+    for value in node.inputs:  # A sum that several ops need is taken where it suits them all.
+        if scope.uses[value] > node.inputs.count(value):
+            scope.read(value, scope.settled(value), "its result is a partial sum")
     operands = tuple([Port.of(value, scope.layout(value)) for value in node.inputs])
-    results = tuple([Port.of(value, value.layout) for value in node.outputs])
+    results = tuple([Port.of(v, v.layout if scope.uses[v] else None) for v in node.outputs])
     if not (choice := choose(factors, node.mesh, operands, results, passing)):
         return None
     if not choice.axes and effect(node) == Effect.DRAW:

@@ -1,0 +1,43 @@
+"""An axis that an op cannot keep moves to another dimension, if that is cheaper than a gather."""
+
+import pytest
+import tensorflow as tf
+
+from tests.oracle import T, compare, grad, kinds
+
+ALONG_ROWS = {
+    "sort": tf.sort,
+    "fft": lambda x: tf.abs(tf.signal.fft(tf.complex(x, x))),
+}
+
+
+@pytest.mark.parametrize("name", ALONG_ROWS)
+def test_an_axis_moves_to_the_batch_and_back(name):
+    program = compare(ALONG_ROWS[name], T((7, 16), "-x"), out="-x")
+    assert kinds(program) == ["all_to_all", "all_to_all"]
+
+
+@pytest.mark.parametrize("name", ALONG_ROWS)
+def test_it_is_gathered_if_the_result_is_wanted_whole(name):
+    assert kinds(compare(ALONG_ROWS[name], T((7, 16), "-x"), out="--")) == ["all_gather"]
+
+
+def test_a_mean_of_partial_sums_is_reduced_last():
+    program = compare(lambda x, w: tf.reduce_mean(x @ w), T((8, 8), "-x"), T((8, 8), "x-"))
+    assert program.bytes_per_device == 6
+
+
+def test_sampling_from_sharded_rows_moves_nothing():
+    def sample(logits):
+        return tf.random.stateless_categorical(logits, 3, [3, 11])
+
+    assert not kinds(compare(sample, T((301, 700), "x-"), out="x-"))
+
+
+@pytest.mark.parametrize("height", [8, 7])
+def test_upsampling_by_a_whole_number_gathers_nothing(height):
+    def upsample(images):
+        return tf.image.resize(images, [3 * height, 6], "nearest")
+
+    program = compare(grad(upsample), T((2, height, 3, 2), "-x--"), out="-x--")
+    assert set(kinds(program)) <= ({"exchange"} if height % 4 else set())
