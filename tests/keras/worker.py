@@ -3,14 +3,13 @@
 import sys
 
 import keras
-import pytest
 
 import tf_dtensor_rewrite as dr
 
 dr.configure_cpu_devices(2)
 dr.initialize()
 
-from tests.keras.twins import LOSS, X, Y, assert_close, assert_same_use, mlp, twins  # noqa: E402
+from tests.keras.twins import LOSS, MEGATRON, X, Y, assert_close, assert_same_use, mlp, twins  # noqa: E402
 
 ACROSS = {"model": 2, "data": 2}  # Each process holds half of a weight.
 
@@ -30,12 +29,13 @@ model.save_weights(path)
 (loaded := mlp()).load_weights(path)
 assert_close(loaded.get_weights(), plain.get_weights())
 
-with pytest.raises(dr.MeshError, match="differ in the batch"):
-    model.predict_on_batch(X + process)
-
+# Where the processes differ, the leader's initial values, dropout and batches count.
 keras.utils.set_random_seed(process)
-unseeded = dr.keras.distribute(mlp(), dr.Mesh(ACROSS), {})
-with pytest.raises(
-    dr.MeshError, match=r"differ in the variable .*seed_generator_state.*set_random_seed"
-):
-    unseeded.predict_on_batch(X)
+with dr.keras.scope(dr.Mesh(ACROSS), MEGATRON, batch_axis="data"):
+    unseeded = mlp()
+keras.utils.set_random_seed(0)
+leaders = mlp()
+for each, batch in (unseeded, X + process), (leaders, X):
+    each.compile("sgd", LOSS)
+    each.train_on_batch(batch, Y)
+assert_close(unseeded.get_weights(), leaders.get_weights())

@@ -151,7 +151,7 @@ def partitioned_step(model: keras.Model, kind: str, distribution: Distribution) 
         with setting(_is_stock_step, is_stock and not scales):
             return method(data)
 
-    return steps.Step(step, distribution, model.variables)
+    return steps.Step(step, distribution)
 
 
 def _make_function(kind: str, original: Method, model: keras.Model, force: bool = False) -> Any:
@@ -177,7 +177,5 @@ class _GenerateFunction:
     def __set__(self, model: keras.Model, function: Any) -> None:
         is_traced = isinstance(function, tf.types.experimental.PolymorphicFunction)
         if is_traced and (distribution := weights.distribution_of(model)):
-            function = steps.Step(
-                function.python_function, distribution, model.variables, autograph=True
-            )
+            function = steps.Step(function.python_function, distribution, autograph=True)
         vars(model)["generate_function"] = function

@@ -1,16 +1,14 @@
 """What Keras needs when a mesh spans processes: whole values in each, and the same data in all."""
 
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_dtensor_rewrite.errors import MeshError
-from tf_dtensor_rewrite.keras import keras_private
-from tf_dtensor_rewrite.layouts import Layout, Mesh
+from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
+from tf_dtensor_rewrite.layouts.devices import spans_processes
+from tf_dtensor_rewrite.runtime.cluster_executable import shard_agreed
 from tf_dtensor_rewrite.runtime.resharding import shard
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
 from tf_dtensor_rewrite.runtime.variable import Variable
@@ -28,39 +26,23 @@ class Weight(Variable):
 
 def whole(value: ShardedTensor) -> tf.Tensor:
     """An ordinary tensor with all the values. If the mesh spans processes, all must ask."""
-    if _spans_processes(value.layout.mesh):
+    if spans_processes(value.layout.mesh.devices):
         value = shard(value, value.layout.whole())
     return value.whole()
 
 
-def check_alike(mesh: Mesh, variables: Sequence[keras.Variable], batch: Any) -> None:
-    """Refuses to go on if the processes differ in what they all count as one value."""
-    if not _spans_processes(mesh):
-        return
-    named = [(f"the variable {v.path!r}", keras_private.storage(v)) for v in variables]
-    leaves = tf.nest.flatten(batch, expand_composites=True)
-    named += [("the batch", leaf) for leaf in leaves if leaf is not None]
-    sums = np.zeros((mesh.size, len(named)), np.int64)
-    holders = []
-    for column, (_, value) in enumerate(named):
-        is_sharded = isinstance(value, Variable | ShardedTensor) and value.layout.mesh == mesh
-        sums[list(mesh.local), column] = list(
-            map(_checksum, value.shards if is_sharded else [value])
-        )
-        holders.append(mesh.index(value.layout.axes if is_sharded else ()))
-    sums = whole(shard(sums, Layout([tuple(mesh.axes), None], mesh))).numpy()
-    for (name, _), blocks, column in zip(named, holders, sums.T):
-        if len(set(zip(blocks, column))) > len(set(blocks)):
-            raise MeshError(
-                f"The processes differ in {name}. Start each with the same "
-                "keras.utils.set_random_seed(...), before making the model, and give each the "
-                "same data: it takes its own part of every batch."
-            )
-
-
-def _spans_processes(mesh: Mesh) -> bool:
-    return len(mesh.local) < len(mesh.devices)
-
-
-def _checksum(value: Any) -> int:
-    return zlib.crc32(tf.io.serialize_tensor(value).numpy())
+def agreed(nest: Any, mesh: Mesh, layout_of: Callable[[Shape], Layout | None]) -> Any:
+    """The same tensors in every process: the leader's if they differ, as after a shuffle."""
+    if not spans_processes(mesh.devices):
+        return nest
+    leaves = tf.nest.flatten(nest)
+    dense = {
+        place: tf.convert_to_tensor(leaf)
+        for place, leaf in enumerate(leaves)
+        if isinstance(leaf, tf.Tensor | np.ndarray)
+    }
+    shapes = [tuple(tensor.shape) for tensor in dense.values()]
+    layouts = [layout_of(shape) or Layout.replicated(mesh, len(shape)) for shape in shapes]
+    for place, value in zip(dense, shard_agreed(list(dense.values()), layouts, "feeding Keras")):
+        leaves[place] = value
+    return tf.nest.pack_sequence_as(nest, leaves)

@@ -19,16 +19,10 @@ class Step:
     """A function of one batch, partitioned. Like Keras's own, it returns ordinary tensors.
 
     It is traced for each shape of batch, since only a dimension of known size can be sharded.
-    On a mesh of several processes, its first call checks that they agree on the `variables`.
     """
 
     def __init__(
-        self,
-        step: Callable[..., Any],
-        distribution: Distribution,
-        variables: Sequence[keras.Variable],
-        *,
-        autograph: bool = False,
+        self, step: Callable[..., Any], distribution: Distribution, *, autograph: bool = False
     ) -> None:
         def split(tensor: Any) -> Any:
             is_dense = isinstance(tensor, tf.Tensor)
@@ -40,12 +34,11 @@ class Step:
 
         traced = tf.function(on_batch, autograph=autograph)
         self._function = Function(traced, distribution.mesh, distribution.config)
-        self._mesh, self._unchecked = distribution.mesh, variables
+        self._distribution = distribution
 
     def __call__(self, data: Any, *args: Any, **kwargs: Any) -> Any:
         data = tf.nest.map_structure(_present, data)
-        processes.check_alike(self._mesh, self._unchecked, data)
-        self._unchecked = ()
+        data = processes.agreed(data, self._distribution.mesh, self._distribution.batch_layout)
         return tf.nest.map_structure(_whole, self._function(data, *args, **kwargs))
 
     def lower(self, data: Any, *args: Any, **kwargs: Any) -> Program:

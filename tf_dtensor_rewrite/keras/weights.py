@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.keras import keras_private
 from tf_dtensor_rewrite.keras.distribution import Distribution
-from tf_dtensor_rewrite.keras.processes import Weight
+from tf_dtensor_rewrite.keras.processes import Weight, agreed
 from tf_dtensor_rewrite.layouts import Layout, Shape
 from tf_dtensor_rewrite.runtime.function import Function
 from tf_dtensor_rewrite.runtime.resharding import relayout
@@ -52,7 +53,7 @@ def _initial_value(initializer: Any, shape: Shape, dtype: str, layout: Layout) -
     if "seed" in settings:
         settings["seed"] = 0  # The real one is an argument of the function.
     draw = _partitioned_initializer(type(initializer), tuple(settings.items()), layout)
-    return draw(keras.ops.convert_to_tensor([seed, 0], "int64"), shape, dtype)
+    return draw(agreed(np.array([seed, 0]), layout.mesh, lambda _: None), shape, dtype)
 
 
 @functools.lru_cache(maxsize=256)
