@@ -26,10 +26,12 @@ def check_seed(seed, backends=("local", "raw_ops")):
     @tf.function(autograph=False)
     def program(*args):
         w = Writer(random.Random(body_seed), mesh, sizes, dtype, variables=variables)
-        w.values, w.exact = list(args), {arg.ref() for arg in args}
         with tf.GradientTape() as tape:
             tape.watch(args if has_gradient else [])
-            results = [w.write(length), w.pick()]
+            w.values = [x * tf.stop_gradient(x / x) for x in args]  # Puts NaN in the padding.
+            w.exact = {x.ref() for x in w.values}
+            w.write(length)
+            results = [x for x in w.values if not x.consumers()] or w.values[-1:]
             loss = tf.add_n([tf.reduce_sum(tf.sin(result)) for result in results])
         if has_gradient:
             gradients = tape.gradient(loss, [*args, *variables])
