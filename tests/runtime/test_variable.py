@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 
 import numpy as np
@@ -209,3 +210,11 @@ def test_a_saved_model_holds_it_as_a_plain_variable(mesh, tmp_path):
     loaded.w.assign(START * 2)
     np.testing.assert_array_equal(loaded(x), want * 2)
     np.testing.assert_array_equal(module(x), want)
+
+
+def test_a_function_outlives_the_variable_that_it_was_first_given():
+    layout = dr.Layout(["x"], dr.Mesh({"x": 4}))
+    double = dr.function(tf.function(lambda variable: variable * 2))
+    for start in (1.0, 2.0):
+        assert double(dr.Variable([start] * 4, layout)).numpy().tolist() == [2 * start] * 4
+        gc.collect()

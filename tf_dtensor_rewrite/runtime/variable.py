@@ -179,7 +179,8 @@ class Variable(BaseResourceVariable):
 
     def __tf_tracing_type__(self, context: Any) -> Any:
         spec = super().__tf_tracing_type__(context)
-        if not _is_traced_whole():  # The trace captures these pieces: no other variable may use it.
+        # The trace captures these pieces, or at least watches this variable: no other may use it.
+        if not tf_private.in_save_context():
             spec.alias_id = -1 - self.handle._id
             context.add_placeholder(spec.alias_id, self)
         return spec
