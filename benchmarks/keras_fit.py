@@ -43,8 +43,8 @@ def fit(model: keras.Model, tokens: np.ndarray) -> tuple[float, Any]:
     """One step of `fit`, timed between its callbacks, which leaves out making the dataset."""
     marks: list[float] = []
     clock = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_: marks.append(time.perf_counter()),
-        on_train_batch_end=lambda *_: marks.append(time.perf_counter()),
+        on_train_batch_begin=lambda batch, logs: marks.append(time.perf_counter()),
+        on_train_batch_end=lambda batch, logs: marks.append(time.perf_counter()),
     )
     x = {"token_ids": tokens, "padding_mask": tokens >= 0}
     history = model.fit(
