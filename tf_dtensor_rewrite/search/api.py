@@ -1,20 +1,22 @@
 """What users call: `auto_layouts` and `auto_plan`."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite.config import Config
-from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.layouts import Layout, Mesh
+from tf_dtensor_rewrite.runtime.arguments import Arguments
 from tf_dtensor_rewrite.runtime.function import Function
+from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
 from tf_dtensor_rewrite.runtime.tracing import Trace, VariablePieces, trace
 from tf_dtensor_rewrite.search.candidates import checked_options, search
 from tf_dtensor_rewrite.search.hardware import Hardware
-from tf_dtensor_rewrite.search.plan import Plan
+from tf_dtensor_rewrite.search.plan import Plan, variable_name
 
 
 def auto_layouts(
@@ -53,31 +55,32 @@ def auto_plan(
     memory_limit: float | None = None,
     hardware: Hardware | None = None,
     config: Config | None = None,
-    variables: Sequence[Any] | None = None,
+    variables: Iterable[Any] | None = None,
 ) -> Plan:
     """As `auto_layouts`, but chooses for captured variables too, and returns the whole plan.
 
     Args:
         variables: Those whose layouts are open, even if they are sharded now. By default, every
-            plain variable that the function uses.
+            plain variable that the function uses. An entry may be a list of variables that are
+            to have one layout, such as a weight and then its optimizer's slots. It is read once
+            the function has been traced, and has made its variables.
     """
     mesh = Mesh.convert(mesh)
     checked_options(mesh, memory_limit, hardware)
-    if any(isinstance(leaf, _COMPOSITES) for leaf in tf.nest.flatten(args)):
-        raise UnsupportedError("A sparse or ragged argument has no layout. Pass its dense parts.")
     function = fn if isinstance(fn, Function) else Function(fn)
     config, arguments = config or function.config, function.arguments(args, {})
-    traced, count = trace(function.plain, arguments), len(arguments.tensors)
+    traced = trace(function.plain, arguments)
     graph = pipeline.simplify(traced.graph, config)
 
-    used = {count + index: variable for index, variable in _variables(traced).items()}
-    named = {id(_held(variable)): variable for variable in variables or ()}
-    free = [i for i in (*range(count), *used) if graph.params[i].layout is None]
-    if variables is not None:
-        free = [i for i in free if i < count] + [i for i, v in used.items() if id(v) in named]
-    for index, variable in used.items():
-        param = graph.params[index]
-        param.name = getattr(named.get(id(variable)), "path", param.name)
+    dense, places = _dense(arguments)
+    used = _variables(traced, len(arguments.tensors))
+    if variables is None:
+        variables = [variable for variable in used.values() if not hasattr(variable, "layout")]
+    groups = _groups(variables, used)
+    free = {index: index for index in places if graph.params[index].layout is None}
+    for variable, indices in groups:
+        free |= dict.fromkeys(indices, indices[0])
+        graph.params[indices[0]].name = variable_name(variable)
     plan = search(graph, free, mesh, memory_limit=memory_limit, hardware=hardware, config=config)
 
     layouts = plan.layouts
@@ -89,14 +92,31 @@ def auto_plan(
             return chosen.get(id(held), unused)
         return leaf if isinstance(leaf, Layout) else None
 
+    given = dense.rebuild([layouts[index] for index in places])[0]
+    pinned = [(variable, [index]) for index, variable in used.items() if index not in free]
     return dataclasses.replace(
         plan,
-        arguments=tf.nest.map_structure(layout_of, arguments.rebuild(layouts[:count])[0]),
-        captured=tuple((named.get(id(v), v), k) for i, v in used.items() if (k := layouts[i])),
+        arguments=tf.nest.map_structure(layout_of, given),
+        variables=tuple((v, k) for v, indices in groups + pinned if (k := layouts[indices[0]])),
     )
 
 
-_COMPOSITES = (tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
+def _dense(arguments: Arguments) -> tuple[Arguments, list[int]]:
+    """The arguments without sparse and ragged tensors, and the places of the tensors left."""
+
+    def is_in_parts(leaf: Any) -> bool:
+        is_composite = isinstance(leaf, tf.__internal__.CompositeTensor)
+        return is_composite and not isinstance(leaf, tf.Variable | ShardedTensor)
+
+    args = arguments.nest[0]
+    composites = list(filter(is_in_parts, tf.nest.flatten(args)))
+    parts = collections.Counter(map(id, tf.nest.flatten(composites, expand_composites=True)))
+    places = []
+    for index, tensor in enumerate(arguments.tensors):
+        parts[id(tensor)] -= 1
+        places += [index] * (parts[id(tensor)] < 0)
+    dense = tf.nest.map_structure(lambda leaf: None if is_in_parts(leaf) else leaf, args)
+    return Arguments(dense, {}), places
 
 
 def _held(leaf: Any) -> Any:
@@ -105,11 +125,29 @@ def _held(leaf: Any) -> Any:
     return leaf.value if is_wrapper else leaf
 
 
-def _variables(traced: Trace) -> dict[int, tf.Variable]:
-    """The variables among a function's captures, by their places."""
+def _variables(traced: Trace, start: int) -> dict[int, tf.Variable]:
+    """The variables among a function's captures, by their places among its parameters."""
     plain = {id(variable.handle): variable for variable in traced.concrete.variables}
     found = (
         capture.variable() if isinstance(capture, VariablePieces) else plain.get(id(capture))
         for capture in traced.captures
     )
-    return {index: variable for index, variable in enumerate(found) if variable is not None}
+    return {index: each for index, each in enumerate(found, start) if each is not None}
+
+
+def _groups(
+    variables: Iterable[Any], used: Mapping[int, tf.Variable]
+) -> list[tuple[Any, list[int]]]:
+    """For each entry that the function uses, its first variable and the places of all."""
+    places = {id(variable): index for index, variable in used.items()}
+    groups = []
+    for entry in variables:
+        members = list(entry) if isinstance(entry, list | tuple) else [entry]
+        held = list(map(_held, members))
+        if not all(isinstance(v, tf.Variable) and v.shape == held[0].shape for v in held):
+            raise ValueError(
+                f"`variables` holds {entry!r}. Give variables, or lists of variables of one shape."
+            )
+        if indices := [places.pop(id(each)) for each in held if id(each) in places]:
+            groups.append((members[0], indices))
+    return groups

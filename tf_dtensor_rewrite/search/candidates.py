@@ -1,9 +1,10 @@
 """The search: proposes layouts for a graph's parameters, and returns those that are judged best."""
 
 import dataclasses
+import itertools
 import math
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import LayoutError
@@ -15,12 +16,13 @@ from tf_dtensor_rewrite.report.units import in_bytes
 from tf_dtensor_rewrite.search.hardware import Hardware
 from tf_dtensor_rewrite.search.judge import Judge, Verdict, with_layouts
 from tf_dtensor_rewrite.search.plan import Plan
+from tf_dtensor_rewrite.search.polish import polish
 from tf_dtensor_rewrite.search.prices import Prices
 from tf_dtensor_rewrite.search.problem import state_problem
 from tf_dtensor_rewrite.search.sharing import share_layers
-from tf_dtensor_rewrite.search.solver import Solver
+from tf_dtensor_rewrite.search.solver import Solver, Terms
 from tf_dtensor_rewrite.search.state import find_state
-from tf_dtensor_rewrite.search.uniform import uniform_layouts
+from tf_dtensor_rewrite.search.uniform import find_batch, uniform_layouts
 
 _PREPARE = pipeline.PARTITION[: pipeline.PARTITION.index("propagate_layouts")]
 
@@ -29,10 +31,13 @@ _PRICE_RANGE = (-3.0, 3.0)
 
 _BISECTIONS = 4
 
+_SMALL_GRAPH = 2000
+"""Up to this many ops, lowering is so quick that every variant is tried."""
+
 
 def search(
     graph: Graph,
-    free: Collection[int],
+    free: Mapping[int, int],
     mesh: Mesh,
     *,
     memory_limit: float | None = None,
@@ -42,35 +47,54 @@ def search(
     """The fastest plan found for a simplified graph, which is left as it is.
 
     Args:
-        free: The indices of the parameters whose layouts are to be chosen.
+        free: The index of each parameter whose layout is to be chosen, with that of the one
+            whose layout it shares: mostly its own.
     """
     limit, hardware = checked_options(mesh, memory_limit, hardware)
     config = dataclasses.replace(config or Config(), after_pass=None)
-    graph, params = _open_params(graph, free, mesh)
-    judge = Judge(graph, mesh, limit, hardware, config, find_state(graph))
-    prices = Prices(mesh, hardware, config)
-    prepared = pipeline.run(graph.copy(), _PREPARE, pipeline.Job(config, mesh))
-    solver = Solver(share_layers(state_problem(prepared, mesh, params, judge.state)), prices)
-
-    def solve(order: Sequence[int], byte_price: float) -> Verdict | None:
-        layouts = solver.solve(order, byte_price)
-        return judge.consider({index: layouts[index] for index in params})
-
-    for layouts in uniform_layouts(params, judge.state, prices, saving=False):
+    graph, free = _open_params(graph, free, mesh)
+    params = {index: graph.params[index] for index in free.values()}
+    judge = Judge(graph, mesh, limit, hardware, config, free, find_state(graph))
+    batch = find_batch(params, judge.state)
+    is_small = sum(1 for _ in graph.walk()) <= _SMALL_GRAPH
+    uniform = uniform_layouts(params, batch, mesh, config)
+    for layouts in itertools.islice(uniform, 2):
         judge.consider(layouts)
-    axes = [index for index, size in enumerate(mesh.axes.values()) if size > 1]
-    for order in [axes[first:] + axes[:first] for first in range(len(axes))]:
-        if (fastest := solve(order, 0)) and not judge.fits(fastest):
-            low, high = _PRICE_RANGE
-            for _ in range(_BISECTIONS):
-                power = (low + high) / 2
-                fits = judge.fits(solve(order, 10**power * fastest.seconds / limit))
-                low, high = (low, power) if fits else (power, high)
-    for layouts in uniform_layouts(params, judge.state, prices, saving=True):
-        judge.consider(layouts)
+    if params:
+        _consider_solutions(judge, batch, thorough=is_small)
+    for layouts in uniform:
+        if is_small or not (judge.best and judge.fits(judge.best[0])):
+            judge.consider(layouts)
     if judge.best is None:
         judge.consider({i: Layout.replicated(mesh, value.rank) for i, value in params.items()})
+    if is_small:
+        polish(judge, params)
     return _plan(judge)
+
+
+def _consider_solutions(judge: Judge, batch: Collection[int], *, thorough: bool) -> None:
+    """Solves with set roles for the axes, then freely, then with a price on memory if need be."""
+    mesh, config = judge.mesh, judge.config
+    prepared = pipeline.run(judge.graph.copy(), _PREPARE, pipeline.Job(config, mesh))
+    problem = share_layers(state_problem(prepared, mesh, judge.free, judge.state))
+    solver = Solver(problem, Prices(mesh, judge.hardware, config), batch)
+
+    def solve(terms: Terms) -> Verdict | None:
+        layouts = solver.solve(terms)
+        return judge.consider({index: layouts[index] for index in judge.free.values()})
+
+    toll = judge.best[0].seconds if judge.best else 0
+    axes = [index for index, size in enumerate(mesh.axes.values()) if size > 1]
+    for first in range(len(axes)):
+        order = axes[first:] + axes[:first]
+        for count in range(first > 0, len(order)):
+            solve(Terms(order, data_axes=order[:count], toll=toll))
+        if (thorough or not first) and (fastest := solve(Terms(order))) and not judge.fits(fastest):
+            low, high = _PRICE_RANGE
+            for _ in range(_BISECTIONS if thorough else _BISECTIONS - 1):
+                power = (low + high) / 2
+                verdict = solve(Terms(order, 10**power * fastest.seconds / judge.memory_limit))
+                low, high = (low, power) if judge.fits(verdict) else (power, high)
 
 
 def checked_options(
@@ -86,26 +110,23 @@ def checked_options(
     return float(limit), hardware
 
 
-def _open_params(
-    graph: Graph, free: Collection[int], mesh: Mesh
-) -> tuple[Graph, Mapping[int, Value]]:
-    """The free parameters that can lie on the mesh, and the graph with each of them replicated.
+def _open_params(graph: Graph, free: Mapping[int, int], mesh: Mesh) -> tuple[Graph, dict[int, int]]:
+    """The graph with its free parameters replicated, and those of them that can lie on the mesh.
 
     One that is used on another mesh, or whose rank is unknown, stays an ordinary tensor.
     """
-    graph = graph.copy()
-    for index in free:
-        graph.params[index].layout = None
+    graph = with_layouts(graph, dict.fromkeys(free))
     probe = assign_meshes(graph.copy(), mesh)
     users = probe.users()
-    params = {}
-    for index in sorted(free):
-        value, meshes = graph.params[index], {node.mesh for node in users[probe.params[index]]}
+
+    def is_open(value: Value) -> bool:
         holds_data = not value.is_handle or (value.is_resource and value.content is not None)
-        if holds_data and value.shape is not None and meshes <= {mesh}:
-            params[index] = value
-    whole = {index: Layout.replicated(mesh, value.rank) for index, value in params.items()}
-    return with_layouts(graph, whole), params
+        is_here = all(node.mesh == mesh for node in users[value])
+        return holds_data and value.shape is not None and is_here
+
+    opened = [index for index in sorted(free) if is_open(probe.params[index])]
+    whole = {index: Layout.replicated(mesh, graph.params[index].rank) for index in opened}
+    return with_layouts(graph, whole), {i: free[i] if free[i] in whole else i for i in opened}
 
 
 def _plan(judge: Judge) -> Plan:

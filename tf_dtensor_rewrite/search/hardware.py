@@ -24,15 +24,20 @@ class Hardware:
         bandwidth: Bytes a second into one device: a number, or one for each mesh axis by name.
             A collective over several axes goes at the pace of the slowest.
         latency: Seconds for each collective: a number, or one for each mesh axis by name.
+        flops_per_byte: The operations in which a device reads one byte of its memory. A product
+            takes at least as long as reading its operands; cheaper ops are taken to be fused.
     """
 
     flops: float = 5e10
     bandwidth: float | Mapping[str, float] = 5e9
     latency: float | Mapping[str, float] = 1e-5
+    flops_per_byte: float = 5
 
     def __post_init__(self) -> None:
         rates = [("flops", self.flops), *(("bandwidth", n) for n in _figures(self.bandwidth))]
-        for field, figure in rates + [("latency", n) for n in _figures(self.latency) if n != 0]:
+        tolls = [("latency", n) for n in _figures(self.latency)]
+        tolls.append(("flops_per_byte", self.flops_per_byte))
+        for field, figure in rates + [toll for toll in tolls if toll[1] != 0]:
             if not (isinstance(figure, numbers.Real) and 0 < float(figure) < math.inf):
                 raise ValueError(f"Hardware.{field} holds {figure!r}; give a positive number.")
 
@@ -63,10 +68,16 @@ class Hardware:
 
     def _node_seconds(self, node: Node) -> Any:
         if node.op not in abstract.KINDS:
-            return flops(node) / self.flops
+            return self._operations(node) / self.flops
         assert node.mesh is not None
         received = abstract.bytes_received(node)
         return self.transfer_seconds(node.mesh, abstract.axes_of(node), received)
+
+    def _operations(self, node: Node) -> float:
+        count = flops(node)
+        if count and count > max(value.size for value in (*node.inputs, *node.outputs)):
+            return max(count, self.flops_per_byte * sum(value.nbytes for value in node.inputs))
+        return count
 
 
 def _figures(given: Any) -> list[Any]:

@@ -36,6 +36,7 @@ class Judge:
     """Compares layouts for the parameters of one simplified graph.
 
     Attributes:
+        free: For each parameter whose layout is open, the one that decides it.
         state: For each parameter that comes back as a result, the index of that result.
         verdicts: All so far, with None for layouts that the pipeline refused.
         best: The fastest plan that fits, or failing that the smallest.
@@ -46,6 +47,7 @@ class Judge:
     memory_limit: float
     hardware: Hardware
     config: Config
+    free: Mapping[int, int]
     state: Mapping[int, int]
     verdicts: dict[tuple[Layout, ...], Verdict | None] = dataclasses.field(default_factory=dict)
     best: tuple[Verdict, Program] | None = None
@@ -70,7 +72,7 @@ class Judge:
         return excess, bool(verdict.drifts), float(f"{verdict.seconds:.9e}")
 
     def _judge(self, layouts: Mapping[int, Layout]) -> Verdict | None:
-        graph = with_layouts(self.graph, layouts)
+        graph = with_layouts(self.graph, {i: layouts[leader] for i, leader in self.free.items()})
         shapes = [value.shape for value in graph.params + graph.results]
         try:
             graph = pipeline.partition(graph, self.mesh, self.config)
@@ -87,7 +89,7 @@ class Judge:
         return verdict
 
 
-def with_layouts(graph: Graph, layouts: Mapping[int, Layout]) -> Graph:
+def with_layouts(graph: Graph, layouts: Mapping[int, Layout | None]) -> Graph:
     """A copy of the graph, with these layouts for some of its parameters."""
     graph = graph.copy()
     for index, layout in layouts.items():

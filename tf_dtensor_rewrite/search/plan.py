@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from tf_dtensor_rewrite.layouts import Layout, Mesh
@@ -16,14 +17,15 @@ class Plan:
         program: What the function becomes with them.
         seconds: The estimated time of one call.
         arguments: A layout for each tensor and variable among the arguments, in their structure.
-        captured: The variables that the function uses, each with its layout.
+        variables: Those that the function uses, each with its layout. Of a list that was to
+            have one layout, the first.
     """
 
     mesh: Mesh
     program: Program
     seconds: float
     arguments: tuple[Any, ...] = ()
-    captured: tuple[tuple[Any, Layout], ...] = ()
+    variables: tuple[tuple[Any, Layout], ...] = ()
 
     @property
     def layouts(self) -> list[Layout | None]:
@@ -32,39 +34,47 @@ class Plan:
 
     def to_keras(self) -> dict[str, list[Any]]:
         """The variables' layouts as `keras.distribute` takes them: a regex on a path, to specs."""
-        named = self._named("variable")
+        named = _by_name((variable_name(variable), layout) for variable, layout in self.variables)
         return {f"^{_literal(name)}": list(k.specs) for name, k in named.items() if k.axes}
 
     def to_flags(self) -> str:
         """The mesh and the layouts as a flag file for the command line."""
-        named = self._named("input", "variable")
-        meshes = dict.fromkeys([self.mesh, *(layout.mesh for layout in named.values())])
-        lines = list(map(_mesh_flag, meshes))
-        for name, layout in named.items():
-            specs = ",".join("+".join(axes) for axes in layout.dims)
-            if layout.mesh != self.mesh:
-                lines.append(f"--layout={_literal(name)}={specs}@{layout.mesh.name}")
-            elif layout.axes:
-                lines.append(f"--layout={_literal(name)}={specs}")
-        return "".join(f"{line}\n" for line in lines)
+        return flag_file(
+            self.mesh, ((each.name, each.layout) for each in self.program.graph.params)
+        )
 
     def __str__(self) -> str:
         return f"Estimated time of a call: {self.seconds:.3g} s\n{self.program}"
 
-    def _named(self, *roles: str) -> dict[str, Layout]:
-        named: dict[str, Layout] = {}
-        for each in self.program.placements:
-            is_wanted = each.role in roles and each.layout
-            if (
-                each.layout
-                and is_wanted
-                and named.setdefault(each.name, each.layout) != each.layout
-            ):
-                raise ValueError(
-                    f"Several tensors are named {each.name!r}, and their layouts differ. Give "
-                    "each a name of its own, so that a pattern can tell them apart."
-                )
-        return named
+
+def variable_name(variable: Any) -> str:
+    """The path of a Keras variable, or the name of TensorFlow's."""
+    return str(getattr(variable, "path", variable.name)).removesuffix(":0")
+
+
+def flag_file(mesh: Mesh, layouts: Iterable[tuple[str, Layout | None]]) -> str:
+    """The flags that give named tensors their layouts, with `mesh` as the default."""
+    named = _by_name(layouts)
+    meshes = dict.fromkeys([mesh, *(layout.mesh for layout in named.values())])
+    lines = list(map(_mesh_flag, meshes))
+    for name, layout in named.items():
+        specs = ",".join("+".join(axes) for axes in layout.dims)
+        if layout.mesh != mesh:
+            lines.append(f"--layout={_literal(name)}={specs}@{layout.mesh.name}")
+        elif layout.axes:
+            lines.append(f"--layout={_literal(name)}={specs}")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _by_name(layouts: Iterable[tuple[str, Layout | None]]) -> dict[str, Layout]:
+    named: dict[str, Layout] = {}
+    for name, layout in layouts:
+        if layout and named.setdefault(name, layout) != layout:
+            raise ValueError(
+                f"Several tensors are named {name!r}, and their layouts differ. Give each a name "
+                "of its own, so that a pattern can tell them apart."
+            )
+    return named
 
 
 def _literal(name: str) -> str:

@@ -16,6 +16,7 @@ from tf_dtensor_rewrite.report.totals import Devices
 from tf_dtensor_rewrite.rules.assignment import Assignment, Port, assign, choose
 from tf_dtensor_rewrite.search.hardware import Hardware
 from tf_dtensor_rewrite.search.problem import Cost, Hold, Move, Stage
+from tf_dtensor_rewrite.search.uniform import can_split
 
 Choice = tuple[str, ...]
 """For each mesh axis, the factor that it shards; or `UNUSED`, or `PENDING` for a sum not taken."""
@@ -29,40 +30,43 @@ class Prices:
     """Remembers its answers, which every layer and every run of the solver asks for again."""
 
     def __init__(self, mesh: Mesh, hardware: Hardware, config: Config) -> None:
-        self.mesh, self._hardware, self._may_pad = mesh, hardware, config.uneven == "pad"
+        self.mesh, self._hardware, self._config = mesh, hardware, config
         self._devices = Devices([mesh])
         self.options = functools.cache(self._options)
         self.layouts = functools.cache(self._layouts)
         self.reshard_seconds = functools.cache(self._reshard_seconds)
         self._op_seconds = functools.cache(self._expanded_seconds)
 
-    def of(self, cost: Cost, first: Choice, last: Choice) -> float:
-        """Seconds, or bytes for a Hold, given the choices of the cost's first and last decision."""
+    def of(self, cost: Cost, first: Choice, last: Choice, toll: float) -> float:
+        """Seconds, or bytes for a Hold, given the choices of the cost's first and last decision.
+
+        Args:
+            toll: Seconds added to a move that does more than take a sum.
+        """
         if isinstance(cost, Move):
             source = self.layouts(cost.source, first).results[cost.result]
             target = self.layouts(cost.target, last).operands[cost.operand]
-            return self.reshard_seconds(source, target, cost.shape, cost.item_size)
+            is_tolled = source.dims != target.dims and not cost.source.pinned
+            seconds = self.reshard_seconds(source, target, cost.shape, cost.item_size)
+            return seconds + toll * is_tolled
         _, operands, results = self.layouts(cost.stage, first)
         if isinstance(cost, Hold):
             block = results[cost.result].local_shape(cost.shape)
             return math.prod([size or 1 for size in block]) * cost.item_size
         return self._op_seconds(cost.stage.node, operands, results)
 
-    def can_split(self, size: int | None, axes: Axes) -> bool:
-        count = self.mesh.count(axes)
-        return size is not None and size >= count and (self._may_pad or size % count == 0)
-
-    def _options(self, stage: Stage, choice: Choice, axis: int) -> Sequence[Choice]:
+    def _options(self, stage: Stage, choice: Choice, axis: int) -> tuple[Choice, ...]:
         """The choices that differ from one only in what they do with an axis."""
         sizes = {} if stage.pinned else stage.factors.sizes
         minor = "".join(dim[1:] for dim in stage.factors.compounds)
         uses = [UNUSED, *(f for f in sizes if f not in minor), *[PENDING] * stage.may_pend]
         choices = [(*choice[:axis], use, *choice[axis + 1 :]) for use in uses]
-        return [
+        return tuple(
             each
             for use, each in zip(uses, choices)
-            if use not in sizes or self.can_split(sizes[use], self._axes(each)[use])
-        ]
+            if use not in sizes
+            or can_split(sizes[use], self.mesh, self._axes(each)[use], self._config)
+        )
 
     def _axes(self, choice: Choice) -> dict[str, Axes]:
         axes: dict[str, Axes] = {}

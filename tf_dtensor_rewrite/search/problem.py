@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from tf_dtensor_rewrite.graph import Graph, Node, Value
@@ -88,19 +88,22 @@ class Problem:
 
 
 def state_problem(
-    graph: Graph, mesh: Mesh, free: Collection[int], state: Mapping[int, int]
+    graph: Graph, mesh: Mesh, free: Mapping[int, int], state: Mapping[int, int]
 ) -> Problem:
     """The problem of a graph that is ready for propagation.
 
     Args:
-        free: The parameters whose layouts are open.
+        free: For each parameter whose layout is open, the one that decides it.
         state: For each parameter that comes back as a result, the index of that result.
     """
     reader = _Reader(mesh)
     for index, param in enumerate(graph.params):
-        pinned = None if index in free else reader.on_mesh(param.layout, param)
-        reader.origins[param] = reader.at_rest(param, pinned)
-        reader.hold(param, 1)
+        if free.get(index, index) == index:
+            pinned = None if index in free else reader.on_mesh(param.layout, param)
+            reader.origins[param] = reader.at_rest(param, pinned)
+    for index, leader in free.items():
+        reader.origins[graph.params[index]] = reader.origins[graph.params[leader]]
+        reader.hold(graph.params[index], 1)
     reader.read(graph, 1)
     returned = {result: graph.params[param] for param, result in state.items()}
     for index, value in enumerate(graph.results):

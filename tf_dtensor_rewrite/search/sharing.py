@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable
 from tf_dtensor_rewrite.search.problem import Cost, Problem
 
 _MIN_ROUNDS = 2
-_MAX_DECISIONS = 500
+_MAX_DECISIONS = 300
 """Further rounds are taken while they leave no more decisions than this."""
 
 

@@ -1,48 +1,53 @@
 """The plans that people write first, derived from shapes alone: data parallelism and FSDP."""
 
 import collections
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.graph import Value
-from tf_dtensor_rewrite.layouts import Axes, Layout
-from tf_dtensor_rewrite.search.prices import Prices
+from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
+
+
+def can_split(size: int | None, mesh: Mesh, axes: Axes, config: Config) -> bool:
+    """Whether a dimension is worth sharding over the axes, and allowed to be."""
+    count = mesh.count(axes)
+    return size is not None and size >= count and (config.uneven == "pad" or size % count == 0)
+
+
+def spread(shape: Shape, mesh: Mesh, config: Config, dims: Sequence[int] | None = None) -> Layout:
+    """Gives each axis to the first dimension that has room, if possible one that it divides.
+
+    Args:
+        dims: The dimensions to try, in order. By default all, the largest first.
+    """
+    if dims is None:
+        dims = sorted(range(len(shape)), key=lambda dim: -(shape[dim] or 0))
+    layout = Layout.replicated(mesh, len(shape))
+    for axis in (axis for axis, size in mesh.axes.items() if size > 1):
+        longer = {dim: (*layout.dims[dim], axis) for dim in dims}
+        if roomy := [dim for dim in dims if can_split(shape[dim], mesh, longer[dim], config)]:
+            dim = min(roomy, key=lambda dim: shape[dim] % mesh.count(longer[dim]) > 0)
+            layout = layout.with_dim(dim, longer[dim])
+    return layout
+
+
+def find_batch(params: Mapping[int, Value], state: Collection[int]) -> list[int]:
+    """Of the sets of inputs with one leading size, the one with the most rows. State is none."""
+    groups: dict[int, list[int]] = collections.defaultdict(list)
+    for index, value in params.items():
+        if index not in state and not value.is_resource and value.rank and value.sizes[0]:
+            groups[value.sizes[0]].append(index)
+    return groups[max(groups)] if groups else []
 
 
 def uniform_layouts(
-    params: Mapping[int, Value], state: Collection[int], prices: Prices, *, saving: bool
+    params: Mapping[int, Value], batch: Collection[int], mesh: Mesh, config: Config
 ) -> Iterator[dict[int, Layout]]:
-    """Splits the batch over all axes, with the other tensors whole, or sharded when `saving`."""
-    axes = tuple(axis for axis, size in prices.mesh.axes.items() if size > 1)
-    batch = _batch({i: v for i, v in params.items() if i not in state and not v.is_resource})
-
-    def split(value: Value, dims: list[int]) -> Layout:
-        """Gives each axis to the first of the dimensions that has room, if possible evenly."""
-        layout = Layout.replicated(prices.mesh, value.rank)
-        for axis in axes:
-            longer: dict[int, Axes] = {dim: (*layout.dims[dim], axis) for dim in dims}
-            roomy = [dim for dim in dims if prices.can_split(value.sizes[dim], longer[dim])]
-            roomy.sort(key=lambda dim: value.sizes[dim] % prices.mesh.count(longer[dim]) > 0)
-            layout = layout.with_dim(roomy[0], longer[roomy[0]]) if roomy else layout
-        return layout
-
-    def by_size(value: Value) -> list[int]:
-        return sorted(range(value.rank), key=lambda dim: -(value.sizes[dim] or 0))
-
-    parallel = {i: split(value, [0] if i in batch else []) for i, value in params.items()}
-    if not saving:
-        yield parallel
-        return
-    others = {i: value for i, value in params.items() if i not in batch}
-    matrices = {i: value for i, value in others.items() if value.rank > 1}
-    yield parallel | {i: split(value, list(range(value.rank))) for i, value in matrices.items()}
-    yield parallel | {i: split(value, by_size(value)) for i, value in matrices.items()}
-    yield parallel | {i: split(value, by_size(value)) for i, value in others.items()}
-
-
-def _batch(inputs: Mapping[int, Value]) -> list[int]:
-    """Of the sets of inputs with one leading size, the one with the most rows."""
-    groups: dict[int, list[int]] = collections.defaultdict(list)
-    for index, value in inputs.items():
-        if value.rank and value.sizes[0]:
-            groups[value.sizes[0]].append(index)
-    return groups[max(groups)] if groups else []
+    """Splits the batch over all axes. The rest is whole at first, and then ever more sharded."""
+    others = {i: value.sizes for i, value in params.items() if i not in batch}
+    matrices = {i: shape for i, shape in others.items() if len(shape) > 1}
+    parallel = {i: spread(v.sizes, mesh, config, [0] * (i in batch)) for i, v in params.items()}
+    yield parallel
+    yield parallel | {i: spread(s, mesh, config, range(len(s))) for i, s in matrices.items()}
+    yield parallel | {i: spread(shape, mesh, config) for i, shape in matrices.items()}
+    yield parallel | {i: spread(shape, mesh, config) for i, shape in others.items()}
