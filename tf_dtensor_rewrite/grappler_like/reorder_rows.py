@@ -17,6 +17,7 @@ from tf_dtensor_rewrite.grappler_like.propagate_layouts import applicable_rule, 
 from tf_dtensor_rewrite.grappler_like.prune import prune
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.rules.assignment import Port, follow
+from tf_dtensor_rewrite.rules.segments import BY_EXAMPLE
 
 # A rule with no lowering of its own cannot tell rows apart. These have one, and cannot either.
 _KEEP_ROWS = (
@@ -151,7 +152,7 @@ def _row_wise(node: Node) -> tuple[list[int], list[int]] | None:
         return None
     if node.op == "Reshape":
         return ([0], [0]) if node.inputs[0].sizes[:1] == node.output.sizes[:1] != () else None
-    if node.regions or not (found := applicable_rule(node)):
+    if node.regions or BY_EXAMPLE in node.attrs or not (found := applicable_rule(node)):
         return None
     rule, factors = found
     terms, values = factors.operands + factors.results, node.inputs + node.outputs

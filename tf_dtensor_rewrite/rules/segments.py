@@ -3,18 +3,26 @@
 The sorted and the sparse kinds are written with the unsorted one when their rows are sharded.
 """
 
+import functools
+
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.rules.indexing import local_indices
 from tf_dtensor_rewrite.rules.notation import letters
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
-from tf_dtensor_rewrite.rules.site import Site
+from tf_dtensor_rewrite.rules.site import Site, run_on_blocks
+
+BY_EXAMPLE = "_by_example"
+"""Marks a segment op in which each row of the indices has its own, equal run of the segments."""
 
 
 @rule("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin")
 def unsorted_segment(node: Node) -> Rule:
     """A negative segment is dropped, which hides padding and other devices' segments."""
+    if BY_EXAMPLE in node.attrs:
+        lower_examples = functools.partial(run_on_blocks, run=_sum_by_example)
+        return Rule("nk...,nk->(nc)...", whole="c", lower=lower_examples, padding={1: -1})
     items = letters(node.inputs[1].rank)
     kind = node.op.removeprefix("UnsortedSegment")
 
@@ -34,6 +42,13 @@ def unsorted_segment(node: Node) -> Rule:
         linear=(0,) if kind == "Sum" else (),
         lower=lower,
     )
+
+
+def _sum_by_example(site: Site) -> list[Value]:
+    b, segments = site.b, site.inputs[1]
+    each = site.node.output.sizes[0] // site.node.inputs[1].sizes[0]
+    start = b.Mul(site.offset("n", segments.dtype), each)
+    return [b.UnsortedSegmentSum(site.inputs[0], b.Sub(segments, start), site.local_shape()[0])]
 
 
 def _sizes(b: Builder, segments: Value, *count: Value) -> Value:
