@@ -1,24 +1,99 @@
 """--layout=auto: asks the layout search for the layouts that the flags leave open."""
 
+import dataclasses
+import re
 from collections.abc import Sequence
+from typing import Any
 
-from tf_dtensor_rewrite.cli.model import Source
+from tf_dtensor_rewrite.cli.model import Entry, Source, sources_of
 from tf_dtensor_rewrite.config import Config
-from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph
-from tf_dtensor_rewrite.layouts import Mesh
+from tf_dtensor_rewrite.layouts import Layout, Mesh
+from tf_dtensor_rewrite.search import Hardware, search
+from tf_dtensor_rewrite.search.plan import flag_file
 
 AUTO = "auto"
+FLAGS = ("memory_limit", "flops", "flops_per_byte", "bandwidth", "latency", "save_layouts")
+
+_LARGE_CONSTANT = 4096
+"""The items from which a constant is taken for a frozen weight, and may be sharded."""
+
+_AMOUNT = re.compile(r"(\d+\.?\d*(?:e[-+]?\d+)?)\s*(?:([kKMGTP])(i?))?B?")
 
 
-def choose_layouts(graph: Graph, sources: Sequence[Source], mesh: Mesh, config: Config) -> None:
-    """Sets `source.value.layout` for the inputs and variables that have none.
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """What the flags say of the search."""
 
-    Args:
-        graph: Simplified, with the layouts chosen so far on its parameters. It is not changed.
-        sources: One for each parameter.
-    """
-    raise UnsupportedError(
-        "--layout=auto needs the layout search, which this version lacks. Give the layouts as "
-        "--layout=REGEX=SPECS."
-    )
+    memory_limit: float | None
+    hardware: Hardware
+
+    @staticmethod
+    def of(options: Any) -> "Search | None":
+        """None without --layout=auto."""
+        given = {name: text for name in FLAGS if (text := options[name].value) is not None}
+        if AUTO not in options.layout:
+            if given:
+                raise ValueError(f"--{next(iter(given))} is for the search. Add --layout=auto.")
+            return None
+        given.pop("save_layouts", None)
+        figures = {name: _figures(name, text) for name, text in given.items()}
+        return Search(figures.pop("memory_limit", None), Hardware(**figures))
+
+    def choose_layouts(
+        self,
+        graph: Graph,
+        sources: Sequence[Source],
+        mesh: Mesh,
+        config: Config,
+        frozen: set[Source],
+    ) -> None:
+        """Sets `source.value.layout` for the inputs and variables that have none.
+
+        Args:
+            graph: Simplified, with the layouts chosen so far on its parameters. It is not changed.
+            sources: One for each parameter.
+            frozen: Constants whose layouts are open too. They leave the set once they are chosen.
+        """
+        is_open = [s in frozen or (s.kind != "capture" and not s.layout) for s in sources]
+        users = graph.users()
+        free = {i: i for i, param in enumerate(graph.params) if is_open[i] and users[param]}
+        plan = search(
+            graph, free, mesh, memory_limit=self.memory_limit, hardware=self.hardware, config=config
+        )
+        for index in free:
+            source = sources[index]
+            source.value.layout = plan.layouts[index] or source.layout
+            frozen.discard(source)
+
+
+def open_constants(entries: Sequence[Entry], mesh: Mesh) -> set[Source]:
+    """Makes parameters of the large constants without a layout, by replicating them for now."""
+    found = {
+        source
+        for source in sources_of(entries)
+        if source.kind == "constant" and not source.layout and source.value.size >= _LARGE_CONSTANT
+    }
+    for source in found:
+        source.value.layout = Layout.replicated(mesh, source.value.rank)
+    return found
+
+
+def saved_layouts(entries: Sequence[Entry], mesh: Mesh) -> str:
+    """A flag file that gives the same layouts without a search."""
+    return flag_file(mesh, ((source.name, source.layout) for source in sources_of(entries)))
+
+
+def _figures(flag: str, text: str) -> Any:
+    """Reads `16GiB`, `5e9`, or one such for each axis: `data=1G,model=100G`."""
+    if "=" in text and flag in ("bandwidth", "latency"):
+        pairs = (part.partition("=") for part in text.split(","))
+        return {axis.strip(): _amount(flag, amount) for axis, _, amount in pairs}
+    return _amount(flag, text)
+
+
+def _amount(flag: str, text: str) -> float:
+    if not (match := _AMOUNT.fullmatch(text.strip())):
+        raise ValueError(f"Bad --{flag}: {text[:200]!r} is not an amount, such as 5e9 or 16GiB.")
+    power = "KMGTP".index(match[2].upper()) + 1 if match[2] else 0
+    return float(match[1]) * (1024 if match[3] else 1000) ** power

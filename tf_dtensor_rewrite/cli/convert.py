@@ -30,15 +30,16 @@ def plan(
     progress: Progress,
     *,
     replicate: bool,
-    search: bool,
+    search: auto.Search | None,
 ) -> dict[Entry, Program]:
     """Partitions each entry, and gives its sources the layouts that they still lack.
 
     Args:
         given: The meshes of the flags. The first is the default.
         replicate: Whether a variable without a layout is replicated, or left as it is.
-        search: Whether to search for the layouts that neither flags nor annotations give.
+        search: How to search for the layouts that neither flags nor annotations give.
     """
+    frozen = auto.open_constants(entries, given[0]) if search and len(given) == 1 else set()
     graphs = {}
     for entry in entries:
         progress(f"Simplifying {entry.name}")
@@ -60,7 +61,7 @@ def plan(
     for entry in entries:
         if search:
             progress(f"Searching layouts for {entry.name}")
-            auto.choose_layouts(settle(entry), sources[entry], default, config)
+            search.choose_layouts(settle(entry), sources[entry], default, config, frozen)
         progress(f"Partitioning {entry.name}")
         if replicate:
             meshes.replicate_variables(settle(entry), sources[entry], default)

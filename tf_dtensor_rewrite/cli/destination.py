@@ -25,7 +25,7 @@ def check(source: Path, targets: Mapping[str, Path], *, overwrite: bool) -> None
         is_free = not os.path.lexists(path) or (flag == "--dump_dir" and not os.listdir(path))
         if not (is_free or overwrite):
             raise ValueError(f"{flag}={path} already exists. Add --overwrite to replace it.")
-        if path.is_dir() and (flag == "--report" or (flag == "--output" and source.is_file())):
+        if path.is_dir() and flag != "--dump_dir" and (flag != "--output" or source.is_file()):
             raise ValueError(f"{flag}={path} is a directory. Name a file.")
         parent = next(filter(Path.exists, path.absolute().parents))
         if not parent.is_dir() or not os.access(parent, os.W_OK):

@@ -26,6 +26,10 @@ Example:
   --layout=REGEX=SPECS  For the variables and inputs whose whole name matches. Commas part the
                         dimensions, an empty entry is unsharded, + joins axes, ... is the rest,
                         and @NAME picks the mesh. Repeats. --layout=auto searches.
+  --memory_limit=16GiB  For --layout=auto: the most that a device may hold.
+  --flops=1e14 --flops_per_byte=150 --bandwidth=data=12G,model=200G --latency=1e-5
+                        The hardware that it plans for.
+  --save_layouts=FILE   Writes the layouts that it found as a flag file.
   --input_shape=NAME=8,128  Pins an input's unknown sizes. Repeats.
   --signatures=A,B      The signatures of a SavedModel to keep. By default, all.
   --outputs=Y,Z         The tensors and ops of a GraphDef that will be fetched.
@@ -41,6 +45,7 @@ Example:
 _Define = Callable[..., Any]
 _FLAGS: list[tuple[_Define, Any, str]] = [
     (flags.DEFINE_string, None, "input output report dump_dir"),
+    (flags.DEFINE_string, None, " ".join(auto.FLAGS)),
     (flags.DEFINE_multi_string, [], "mesh layout input_shape"),
     (flags.DEFINE_list, [], "signatures outputs passes"),
     (flags.DEFINE_bool, False, "overwrite verify quiet debug help"),

@@ -14,7 +14,7 @@ import tensorflow as tf
 from google.protobuf import text_format
 
 from tf_dtensor_rewrite import grappler_like
-from tf_dtensor_rewrite.cli import convert, destination, flags, matching, syntax
+from tf_dtensor_rewrite.cli import auto, convert, destination, flags, matching, syntax
 from tf_dtensor_rewrite.cli.auto import AUTO
 from tf_dtensor_rewrite.cli.gist import gist
 from tf_dtensor_rewrite.cli.graph_file import GraphFile
@@ -68,6 +68,7 @@ def _execute(options: Any) -> None:
     meshes = syntax.parse_meshes(options.mesh)
     layouts = [syntax.parse_layout(text, meshes) for text in options.layout if text != AUTO]
     pins = [syntax.parse_input_shape(text) for text in options.input_shape]
+    search = auto.Search.of(options)
     dump = _dumper(targets["--dump_dir"]) if options.dump_dir else None
     config = flags.config_of(options, after_pass=dump)
     if options.verify:
@@ -80,7 +81,7 @@ def _execute(options: Any) -> None:
 
     programs = {}
     if not options.passes:
-        how = {"replicate": source.is_dir(), "search": AUTO in options.layout}
+        how: dict[str, Any] = {"replicate": source.is_dir(), "search": search}
         programs = convert.plan(model.entries, meshes, config, progress, **how)
     notes = [f"== {entry.name}\n{program}\n" for entry, program in programs.items()]
     if options.output:
@@ -98,20 +99,26 @@ def _execute(options: Any) -> None:
         with destination.staged(targets["--report"]) as path:
             html = page.render({entry.name: program for entry, program in programs.items()})
             path.write_text(html, encoding="utf-8")
+    if options.save_layouts:
+        with destination.staged(targets["--save_layouts"]) as path:
+            default = [*meshes, *next(iter(programs.values())).meshes][0]
+            path.write_text(auto.saved_layouts(model.entries, default), encoding="utf-8")
     if not options.quiet:
         print(*notes, *(f"Wrote {path}" for path in targets.values()), sep="\n")
 
 
 def _paths(options: Any) -> tuple[Path, dict[str, Path]]:
     """The input, and the paths to write by their flags."""
-    if not options.input or not (options.output or (options.report and not options.verify)):
+    only_plans = (options.report or options.save_layouts) and not options.verify
+    if not options.input or not (options.output or only_plans):
         raise ValueError(f"--{'output' if options.input else 'input'} is missing. See --help.")
     if options.passes and (options.report or AUTO in options.layout):
         raise ValueError("--report and --layout=auto need a whole conversion. Leave out --passes.")
     source = Path(options.input).expanduser()
     if not source.exists():
         raise ValueError(f"--input={source} does not exist.")
-    given = {f"--{name}": options[name].value for name in ("output", "report", "dump_dir")}
+    names = ("output", "report", "dump_dir", "save_layouts")
+    given = {f"--{name}": options[name].value for name in names}
     targets = {flag: Path(path).expanduser() for flag, path in given.items() if path}
     destination.check(source, targets, overwrite=options.overwrite)
     return source, targets
