@@ -28,7 +28,7 @@ def storage(variable: keras.Variable) -> tf.Variable:
 
 def set_storage(variable: keras.Variable, value: tf.Variable) -> None:
     variable._value = value
-    plain = getattr(type(variable), "plain", type(variable))
+    plain: Any = getattr(type(variable), "plain", type(variable))
     variable.__class__ = _checkpointed_in_blocks(plain) if isinstance(value, Variable) else plain
 
 

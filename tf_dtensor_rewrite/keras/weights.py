@@ -44,7 +44,8 @@ def initialize(variable: keras.Variable, source: Any, layout: Layout) -> None:
 
 def _initial_value(initializer: Any, shape: Shape, dtype: str, layout: Layout) -> Any:
     """Keras's own initializers are traced once for each shape, not once for each variable."""
-    is_builtin = type(initializer).__module__.startswith("keras.")
+    kind: Any = type(initializer)
+    is_builtin = kind.__module__.startswith("keras.")
     settings = initializer.get_config() if is_builtin else {}
     seed = getattr(initializer, "seed", 0)
     is_simple = all(isinstance(v, int | float | str | None) for v in (seed, *settings.values()))
@@ -52,7 +53,7 @@ def _initial_value(initializer: Any, shape: Shape, dtype: str, layout: Layout) -
         return lambda: initializer(shape, dtype=dtype)
     if "seed" in settings:
         settings["seed"] = 0  # The real one is an argument of the function.
-    draw = _partitioned_initializer(type(initializer), tuple(settings.items()), layout)
+    draw = _partitioned_initializer(kind, tuple(settings.items()), layout)
     return draw(agreed(np.array([seed, 0]), layout.mesh, lambda _: None), shape, dtype)
 
 
