@@ -9,6 +9,7 @@ from typing import Any
 
 from absl import flags
 
+from tf_dtensor_rewrite.cli import auto
 from tf_dtensor_rewrite.config import Config
 
 MAX_FLAGFILE_DEPTH = 16
