@@ -15,6 +15,7 @@ from tf_dtensor_rewrite.grappler_like.choose_kernels import choose_kernels
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy
 from tf_dtensor_rewrite.grappler_like.compose_exchanges import compose_exchanges
 from tf_dtensor_rewrite.grappler_like.expand import expand
+from tf_dtensor_rewrite.grappler_like.find_batch_indices import find_batch_indices
 from tf_dtensor_rewrite.grappler_like.fold_constants import fold_constants
 from tf_dtensor_rewrite.grappler_like.forward_variables import forward_variables
 from tf_dtensor_rewrite.grappler_like.fuse import fuse
@@ -66,6 +67,7 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
     "unflatten_matmuls": lambda graph, job: unflatten_matmuls(graph),
     "slices": lambda graph, job: slices(graph),
     "prune": lambda graph, job: prune(graph),
+    "find_batch_indices": lambda graph, job: find_batch_indices(graph),
     "simplify_arithmetic": lambda graph, job: simplify_arithmetic(graph),
     "hoist_invariants": lambda graph, job: hoist_invariants(graph),
     "forward_variables": lambda graph, job: forward_variables(graph),
@@ -102,6 +104,7 @@ VERIFY = ("verify_layouts", "verify_collectives")
 SIMPLIFY = ("inline_calls", "fold_constants", "unflatten_matmuls", "slices", "prune")
 PARTITION = (
     *VERIFY,
+    "find_batch_indices",
     "simplify_arithmetic",
     "hoist_invariants",
     "forward_variables",
