@@ -9,6 +9,8 @@ a batched `gather` the second.
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -20,7 +22,7 @@ from tf_dtensor_rewrite.rules.segments import BY_EXAMPLE
 _MATCHED = ("TopKV2", "GatherV2", "GatherNd", "ScatterNd", "UnsortedSegmentSum")
 _VIEWS = ("Reshape", "ExpandDims", "Squeeze")
 _MOST_INDICES = 1 << 24
-_COUNTING = {
+_COUNTING: dict[str, Callable[..., Any]] = {
     "Range": np.arange,
     "Fill": np.full,
     "Mul": np.multiply,
@@ -131,7 +133,7 @@ def _counted(value: Value) -> np.ndarray | None:
     is_view = node.op in (*_VIEWS, "Cast") or (node.op == "Pack" and len(node.inputs) == 1)
     if not is_view and node.op not in _COUNTING:
         return None
-    operands = [_counted(operand) for operand in node.inputs[: 1 if is_view else None]]
+    operands: list[Any] = [_counted(operand) for operand in node.inputs[: 1 if is_view else None]]
     if any(operand is None for operand in operands):
         return None
     result = operands[0] if is_view else _COUNTING[node.op](*operands)
