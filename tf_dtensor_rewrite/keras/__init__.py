@@ -5,8 +5,9 @@ a model's steps are partitioned and its optimizer's state is sharded. Other mode
 """
 
 from tf_dtensor_rewrite.keras import hooks
-from tf_dtensor_rewrite.keras.api import distribute, lower, scope
+from tf_dtensor_rewrite.keras.api import distribute, lower, plan, scope
+from tf_dtensor_rewrite.keras.auto import Auto
 
-__all__ = ["distribute", "lower", "scope"]
+__all__ = ["Auto", "distribute", "lower", "plan", "scope"]
 
 hooks.install()

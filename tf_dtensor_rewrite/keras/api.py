@@ -12,6 +12,7 @@ from tf_dtensor_rewrite.keras import hooks, keras_private, weights
 from tf_dtensor_rewrite.keras.distribution import Distribution
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
+from tf_dtensor_rewrite.search import Plan
 
 _COMPILED = ("train_function", "test_function", "predict_function", "generate_function")
 
@@ -29,7 +30,8 @@ def distribute(
     Args:
         layouts: A mapping from a regex on the end of a weight's path to specs, in which the first
             match wins; a keras.distribution.LayoutMap; or "fsdp", which shards every weight of
-            rank 2 or more over `batch_axis`. All other weights are replicated.
+            rank 2 or more over `batch_axis`. All other weights are replicated. With "auto", or
+            an `Auto` for its options, a search chooses when the model sees its first batch.
         batch_axis: The mesh axis along which batches are split.
         config: How the model's steps are partitioned.
     """
@@ -45,10 +47,8 @@ def distribute(
     weights.shard_in_place(variables, wanted)
     for weight in variables:
         weight.distribution = distribution
-    for layer in keras_private.layers(model):
-        for attribute in vars(layer).values():
-            if isinstance(attribute, keras.Optimizer):
-                weights.shard_slots(attribute, variables)
+    for optimizer in weights.optimizers(model):
+        weights.shard_slots(optimizer, variables)
     return model
 
 
@@ -83,6 +83,17 @@ def lower(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) 
             "model.compile first."
         )
     return hooks.partitioned_step(model, "train", distribution).lower((x, y, sample_weight))
+
+
+def plan(model: keras.Model) -> Plan:
+    """What the search chose for a model with `layouts="auto"`. `to_keras()` gives the mapping."""
+    distribution = weights.distribution_of(model)
+    if not (distribution and distribution.search and distribution.search.plan):
+        raise UnsupportedError(
+            f"No layouts have been searched for {model.name!r}. Distribute it with "
+            'layouts="auto", and then run a step or call dr.keras.lower.'
+        )
+    return distribution.search.plan
 
 
 def _check_model(model: Any) -> None:

@@ -9,8 +9,11 @@ from typing import Any
 import keras
 
 from tf_dtensor_rewrite.config import Config
-from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError, suggestion
+from tf_dtensor_rewrite.errors import LayoutError, suggestion
+from tf_dtensor_rewrite.keras.auto import Auto, Search
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
+from tf_dtensor_rewrite.search.candidates import checked_options
+from tf_dtensor_rewrite.search.uniform import spread
 
 _HARMLESS_PADDING = 0.01
 """FSDP shards the largest dimension, unless that pads it by more than this and another less."""
@@ -47,6 +50,7 @@ class Distribution:
 
     Attributes:
         fsdp: Whether a matrix that no pattern matches is sharded over the batch axis.
+        search: If there is one, it lays out the weights that no pattern matches.
     """
 
     mesh: Mesh
@@ -54,6 +58,7 @@ class Distribution:
     config: Config
     patterns: tuple[Pattern, ...] = ()
     fsdp: bool = False
+    search: Search | None = None
 
     @staticmethod
     def parse(mesh: Any, layouts: Any, batch_axis: Any, config: Config | None) -> "Distribution":
@@ -73,8 +78,10 @@ class Distribution:
             if batch_axis is None:
                 raise LayoutError('"fsdp" shards weights over the batch axis: pass batch_axis=...')
             return dataclasses.replace(replicated, fsdp=True)
-        if layouts == "auto":
-            raise UnsupportedError('layouts="auto" is not available. Pass a mapping or "fsdp".')
+        if isinstance(options := Auto() if layouts == "auto" else layouts, Auto):
+            checked_options(mesh, options.memory_limit, options.hardware)
+            pinned = Distribution.parse(mesh, options.pinned, batch_axis, config)
+            return dataclasses.replace(pinned, search=Search(options))
         raise LayoutError(
             "layouts must be a mapping from a regex to specs, a keras.distribution.LayoutMap, "
             f'"fsdp" or "auto", not {layouts!r}.'
@@ -85,6 +92,8 @@ class Distribution:
         for pattern in self.patterns:
             if pattern.matches(path):
                 return pattern.layout_for(path, shape)
+        if self.search and len(shape) >= 2:  # Until the first step, the least memory.
+            return spread(shape, self.mesh, self.config)
         layout = Layout.replicated(self.mesh, len(shape))
         if not (self.fsdp and self.batch_axis and len(shape) >= 2):
             return layout

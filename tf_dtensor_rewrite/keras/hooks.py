@@ -16,6 +16,7 @@ import keras
 import tensorflow as tf
 
 from tf_dtensor_rewrite.keras import keras_private, steps, weights
+from tf_dtensor_rewrite.keras.auto_step import step_of
 from tf_dtensor_rewrite.keras.distribution import Distribution
 from tf_dtensor_rewrite.layouts import Layout
 
@@ -151,7 +152,7 @@ def partitioned_step(model: keras.Model, kind: str, distribution: Distribution) 
         with setting(_is_stock_step, is_stock and not scales):
             return method(data)
 
-    return steps.Step(step, distribution)
+    return step_of(step, distribution, model, trains=kind == "train")
 
 
 def _make_function(kind: str, original: Method, model: keras.Model, force: bool = False) -> Any:
@@ -177,5 +178,5 @@ class _GenerateFunction:
     def __set__(self, model: keras.Model, function: Any) -> None:
         is_traced = isinstance(function, tf.types.experimental.PolymorphicFunction)
         if is_traced and (distribution := weights.distribution_of(model)):
-            function = steps.Step(function.python_function, distribution, autograph=True)
+            function = step_of(function.python_function, distribution, model, autograph=True)
         vars(model)["generate_function"] = function

@@ -32,18 +32,27 @@ class Step:
         def on_batch(data: Any, *args: Any, **kwargs: Any) -> Any:
             return step(tf.nest.map_structure(split, data), *args, **kwargs)
 
-        traced = tf.function(on_batch, autograph=autograph)
-        self._function = Function(traced, distribution.mesh, distribution.config)
+        def partition() -> Function:
+            traced = tf.function(on_batch, autograph=autograph)
+            return Function(traced, distribution.mesh, distribution.config)
+
+        self.partition, self.function = partition, partition()
         self._distribution = distribution
 
     def __call__(self, data: Any, *args: Any, **kwargs: Any) -> Any:
         data = tf.nest.map_structure(_present, data)
         data = processes.agreed(data, self._distribution.mesh, self._distribution.batch_layout)
-        return tf.nest.map_structure(_whole, self._function(data, *args, **kwargs))
+        data = self.prepare(data, *args, **kwargs)
+        return tf.nest.map_structure(_whole, self.function(data, *args, **kwargs))
 
     def lower(self, data: Any, *args: Any, **kwargs: Any) -> Program:
         """The plan for a call with these arguments."""
-        return self._function.lower(data, *args, **kwargs)
+        data = self.prepare(data, *args, **kwargs)
+        return self.function.lower(data, *args, **kwargs)
+
+    def prepare(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        """The batch as the function takes it."""
+        return data
 
 
 def _present(item: Any) -> Any:

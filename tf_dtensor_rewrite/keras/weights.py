@@ -95,8 +95,8 @@ def shard_in_place(variables: Sequence[keras.Variable], layouts: Sequence[Layout
         keras_private.take_identity(new, old)
         for variable in group:
             keras_private.set_storage(variable, new)
-        if not isinstance(old, Variable):
-            weakref.finalize(old, _empty, old.handle, old.dtype).atexit = False
+        for handle in old._held.handles if isinstance(old, Variable) else [old.handle]:
+            weakref.finalize(old, _empty, handle, old.dtype).atexit = False
 
 
 def _name(held: tf.Variable) -> str:
@@ -105,23 +105,34 @@ def _name(held: tf.Variable) -> str:
 
 
 def _empty(handle: tf.Tensor, dtype: tf.DType) -> None:
-    """A function traced earlier would keep the whole value alive, and silently go on using it."""
+    """A function traced earlier would keep the old value alive, and silently go on using it."""
     with tf.init_scope():
         tf.raw_ops.AssignVariableOp(resource=handle, value=tf.zeros([0] * 8, dtype))
 
 
-def shard_slots(optimizer: keras.Optimizer, weights: Iterable[keras.Variable]) -> None:
-    """Lays out the state that an optimizer already has. A slot is named after its weight."""
-    layouts = {(w.path.replace("/", "_"), tuple(w.shape)): layout_of(w) for w in weights}
-    slots, wanted = [], []
+def optimizers(model: keras.Layer) -> Iterator[keras.Optimizer]:
+    """Those that the model or any layer in it holds."""
+    for layer in keras_private.layers(model):
+        yield from (each for each in vars(layer).values() if isinstance(each, keras.Optimizer))
+
+
+def slots(
+    optimizer: keras.Optimizer, weights: Iterable[keras.Variable]
+) -> Iterator[tuple[keras.Variable, keras.Variable]]:
+    """The state that an optimizer has for the weights, each with the weight it is named after."""
+    owners = {(w.path.replace("/", "_"), tuple(w.shape)): w for w in weights}
     for slot in optimizer.variables:
-        name, layout = slot.name, None
-        while layout is None and (name := name.rpartition("_")[0]):
-            layout = layouts.get((name, tuple(slot.shape)))
-        if layout is not None:
-            slots.append(slot)
-            wanted.append(layout)
-    shard_in_place(slots, wanted)
+        name, owner = slot.name, None
+        while owner is None and (name := name.rpartition("_")[0]):
+            owner = owners.get((name, tuple(slot.shape)))
+        if owner is not None:
+            yield slot, owner
+
+
+def shard_slots(optimizer: keras.Optimizer, weights: Iterable[keras.Variable]) -> None:
+    """Lays out the state that an optimizer already has."""
+    moves = [(slot, k) for slot, owner in slots(optimizer, weights) if (k := layout_of(owner))]
+    shard_in_place([slot for slot, _ in moves], [layout for _, layout in moves])
 
 
 @contextlib.contextmanager
