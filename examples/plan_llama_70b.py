@@ -31,7 +31,7 @@ class Llama:
     key_heads: int = 8
     vocabulary: int = 32000
     batch: int = 128
-    length: int = 2048
+    length: int = 1024
 
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         depth, group = self.width // self.heads, self.heads // self.key_heads

@@ -89,12 +89,17 @@ def _consider_solutions(judge: Judge, batch: Collection[int], *, thorough: bool)
         order = axes[first:] + axes[:first]
         for count in range(first > 0, len(order)):
             solve(Terms(order, data_axes=order[:count], toll=toll))
-        if (thorough or not first) and (fastest := solve(Terms(order))) and not judge.fits(fastest):
-            low, high = _PRICE_RANGE
-            for _ in range(_BISECTIONS if thorough else _BISECTIONS - 1):
-                power = (low + high) / 2
-                verdict = solve(Terms(order, 10**power * fastest.seconds / judge.memory_limit))
-                low, high = (low, power) if judge.fits(verdict) else (power, high)
+        fastest = solve(Terms(order)) if thorough or not first else None
+        if fastest is None or judge.fits(fastest):
+            continue
+        best = judge.best and judge.best[0]
+        if not thorough and best and judge.fits(best) and best.seconds <= fastest.seconds:
+            continue  # A price on memory would only slow the solver's plan down further.
+        low, high = _PRICE_RANGE
+        for _ in range(_BISECTIONS if thorough else _BISECTIONS - 1):
+            power = (low + high) / 2
+            verdict = solve(Terms(order, 10**power * fastest.seconds / judge.memory_limit))
+            low, high = (low, power) if judge.fits(verdict) else (power, high)
 
 
 def checked_options(
