@@ -72,6 +72,10 @@ def test_a_fusable_op_keeps_its_meaning_on_special_values(op):
     [
         lambda x, y: tf.maximum(x * 2, y) + 1,
         lambda x, y: tf.reduce_max(x * 2 + y, 1, keepdims=True) * x,
+        lambda x, y: (x * 2) / y / y + 1,
+        lambda x, y: (x * 2) / (y / (y + 1e25)) + 1,
+        lambda x, y: (x * 2) / tf.sqrt(y * 2) + 1,
+        lambda x, y: tf.exp(x * 2) * tf.exp(y * 2) + 1,
         lambda x, y: tf.math.log(tf.exp(x)) * 2 + y,
         lambda x, y: tf.raw_ops.SqrtGrad(y=x * 2, dy=y * 2) + 1,
         lambda x, y: tf.raw_ops.ReluGrad(gradients=x * 2, features=y * 2) + 1,

@@ -29,7 +29,7 @@ def bucket_reductions(graph: Graph, *, shared_memory: bool = False) -> Graph:
     reduced: dict[Node, Value] = {}
 
     def visit(b: Builder, node: Node) -> list[Value] | None:
-        if len(members := buckets.get(node, ())) > 1:
+        if len(members := buckets.get(node, [])) > 1:
             reduced.update(zip(members, _reduce_together(b, members)))
         return [reduced[node]] if node in reduced else None
 

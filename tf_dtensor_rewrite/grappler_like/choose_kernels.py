@@ -26,7 +26,7 @@ def choose_kernels(graph: Graph) -> Graph:
             return None
         is_static = all(value.is_static and value.size for value in (*node.inputs, node.output))
         faster = respell(b, node) if is_static else None
-        return faster and [faster]
+        return [faster] if faster else None
 
     _update_in_place(graph)
     return rewrite_nodes(graph, visit)

@@ -34,8 +34,13 @@ _CONSTANTS = (
     | {"ConcatV2": slice(-1, None), "Split": slice(1), "Fill": slice(1)}
 )
 
-# XLA would cancel the second op against the first, and lose an overflow on the way.
-_CANCELLING = {"Log": ("Exp", "Pow"), "Sqrt": ("Square",), "Pow": ("Exp", "Pow")}
+# XLA would merge an op with one of these that makes its first or second operand. It would then
+# lose an overflow, as in log(exp(x)), or make one, as in a / b / c = a / (b * c).
+_DIVISIONS, _POWERS = ("Div", "RealDiv", "Reciprocal"), ("Exp", "Pow", "Sqrt", "Rsqrt", "Square")
+_MERGED: dict[str, tuple[tuple[str, ...], ...]]
+_MERGED = dict.fromkeys(("Log", "Sqrt", "Rsqrt", "Pow"), (_DIVISIONS + _POWERS, ()))
+_MERGED |= dict.fromkeys(("Div", "RealDiv", "DivNoNan"), (_DIVISIONS, _DIVISIONS + _POWERS))
+_MERGED |= {"Reciprocal": (_DIVISIONS + _POWERS, ())}
 
 _FLOATS = (tf.float32, tf.float64)  # XLA keeps more bits of a shorter float than TensorFlow does.
 _MIN_SAVED_BYTES = 1 << 19
@@ -53,7 +58,7 @@ def family(node: Node) -> str:
         if any(value.const is None for value in node.inputs[_CONSTANTS[node.op]]):
             return ""
         values = [node.inputs[1] if node.op in WRITES else node.output]
-    elif node.op not in ELEMENTWISE or _cancels(node):
+    elif node.op not in ELEMENTWISE or _changes_meaning(node):
         return ""
     if any(value.dtype not in _FLOATS and value.dtype != tf.bool for value in values):
         return ""
@@ -61,12 +66,14 @@ def family(node: Node) -> str:
     return "loop" if max(value.size for value in (*node.inputs, *values)) > 1 else ""
 
 
-def _cancels(node: Node) -> bool:
+def _changes_meaning(node: Node) -> bool:
     is_mask = node.op in ("Cast", "SelectV2") and node.inputs[0].dtype == tf.bool
     if is_mask and all(value.const is not None for value in node.inputs[1:]):
         return True  # XLA would turn a product with the mask into a select, and lose 0 * NaN.
-    makers = [value.node for value in node.inputs if value.node]
-    return any(maker.op in _CANCELLING.get(node.op, ()) for maker in makers)
+    makers = [value.node.op if value.node else "" for value in node.inputs]
+    if node.op == "Mul":
+        return makers == ["Exp", "Exp"]
+    return any(maker in merged for maker, merged in zip(makers, _MERGED.get(node.op, ())))
 
 
 def is_worthwhile(cluster: Sequence[Node]) -> bool:

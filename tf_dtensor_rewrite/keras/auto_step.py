@@ -83,8 +83,8 @@ class _AutoStep(Step):
             variables=self._open_variables(),
         )
         chosen = {id(variable): layout for variable, layout in plan.variables}
-        moves = [(v, chosen.get(id(group[0]))) for group in self._open_variables() for v in group]
-        moves = [(variable, layout) for variable, layout in moves if layout]
+        groups = [(group, chosen.get(id(group[0]))) for group in self._open_variables()]
+        moves = [(variable, layout) for group, layout in groups if layout for variable in group]
         weights.shard_in_place([variable for variable, _ in moves], [k for _, k in moves])
         placed = [(v, k) for v in self._model.weights if (k := weights.layout_of(v))]
         return dataclasses.replace(plan, variables=tuple(placed))

@@ -45,8 +45,8 @@ def shard(value: Any, layout: Layout) -> ShardedTensor:
 
 
 def _cut(array: np.ndarray, extent: blocks.Extent) -> tf.Tensor:
-    box = (slice(start, start + size) for start, size in zip(*extent))
-    return tf.constant(array[(*box, ...)])
+    box: list[Any] = [slice(start, start + size) for start, size in zip(*extent)]
+    return tf.constant(array[tuple(box)])
 
 
 def relayout(x: Any, layout: Layout) -> Any:
