@@ -3,6 +3,7 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import pytest
+import tensorflow as tf
 from hypothesis import HealthCheck, settings
 
 import tf_dtensor_rewrite as dr
@@ -38,3 +39,11 @@ def verify_after_every_pass():
 def config(request):
     """Runs a test on each back end."""
     return dr.Config(collectives=request.param)
+
+
+@pytest.fixture(autouse=True)
+def no_seed_left_behind():
+    """A global seed changes how random ops are partitioned, and Keras's tests set one."""
+    yield
+    if tf.compat.v1.get_seed(None) != (None, None):
+        tf.random.set_seed(None)

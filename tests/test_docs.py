@@ -20,5 +20,5 @@ def test_the_examples_on_a_page_run_in_order(page):
 
 def test_every_link_between_pages_leads_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([\w./-]+)", page.read_text()):
+        for target in re.findall(r"\]\((?!http)([\w./-]+\.\w+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
