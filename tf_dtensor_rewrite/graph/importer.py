@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.errors import LayoutError, MeshError, UnsupportedError, suggestion
 from tf_dtensor_rewrite.graph import attrs as attr_values
 from tf_dtensor_rewrite.graph import ops
+from tf_dtensor_rewrite.graph.collection import collector_paused
 from tf_dtensor_rewrite.graph.ir import BRANCHES, CALLS, LOOPS, Graph, Node, Origin, Value
 from tf_dtensor_rewrite.graph.shapes import merge_shapes, shape_of
 from tf_dtensor_rewrite.graph.tf_private import GraphDef, NodeDef
@@ -37,6 +38,7 @@ def region_attrs(op: str) -> tuple[str, ...]:
     return ("cond", "body") if op in LOOPS else ("f",) if op in CALLS else ()
 
 
+@collector_paused()
 def import_graph(
     graph_def: GraphDef,
     outputs: Sequence[str],

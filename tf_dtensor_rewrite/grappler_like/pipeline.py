@@ -9,6 +9,7 @@ from tf_dtensor_rewrite.collectives.xla import XlaBackend
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Graph
+from tf_dtensor_rewrite.graph.collection import collector_paused
 from tf_dtensor_rewrite.grappler_like import tpu
 from tf_dtensor_rewrite.grappler_like.bucket_reductions import bucket_reductions
 from tf_dtensor_rewrite.grappler_like.choose_kernels import choose_kernels
@@ -137,6 +138,7 @@ FINISH = (
 FUSE = ("fuse", "prune")
 
 
+@collector_paused()
 def run(graph: Graph, names: Iterable[str], job: Job) -> Graph:
     """Runs passes in turn, and shows the graph to `Config.after_pass` after each."""
     for name in names:
