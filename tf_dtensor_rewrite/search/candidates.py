@@ -87,7 +87,9 @@ def _consider_solutions(judge: Judge, batch: Collection[int], *, thorough: bool)
     axes = [index for index, size in enumerate(mesh.axes.values()) if size > 1]
     for first in range(len(axes)):
         order = axes[first:] + axes[:first]
-        for count in range(first > 0, len(order)):
+        # Giving all of several axes to the weights is by far the slowest program to solve.
+        fewest_data_axes = 0 if not first and (thorough or len(axes) == 1) else 1
+        for count in range(fewest_data_axes, len(order)):
             solve(Terms(order, data_axes=order[:count], toll=toll))
         fastest = solve(Terms(order)) if thorough or not first else None
         if fastest is None or judge.fits(fastest):
