@@ -77,12 +77,12 @@ class Mesh:
     def from_string(text: str) -> Mesh:
         """Reads DTensor's form: `name|x=2,y=2|global ids|local ids|local devices[|devices]`."""
         try:
-            name, sizes, _, _, local, *rest = text.strip().split("|")
+            name, sizes, _, _, local, *rest = str(text).strip().split("|")
             pairs = [item.split("=") for item in sizes.split(",") if item]
             axes = [(axis, int(size)) for axis, size in pairs]
         except ValueError:
             raise MeshError(
-                f"Cannot parse the mesh {text[:200]!r}. It should look like "
+                f"Cannot parse the mesh {text!r:.200}. It should look like "
                 "'name|x=2|0,1|0,1|/device:CPU:0,/device:CPU:1'."
             ) from None
         listed = next((part for part in rest if "/" in part), local)
