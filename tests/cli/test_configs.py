@@ -36,7 +36,7 @@ def test_op_clustering_outlines_the_chain(tmp_path, convert):
     with tf.Graph().as_default() as graph:
         x = tf.compat.v1.placeholder(tf.float32, [4], "x")
         tf.subtract(x + x, x, "y")
-    source = tf.io.write_graph(graph, str(tmp_path), "in.pbtxt")
+    (source := tmp_path / "in.pbtxt").write_text(str(graph.as_graph_def()))
     out = convert(source, flagfile("op_clustering"), "--outputs=y", "--verify", name="out.pb")
     types = op_types(tf.compat.v1.GraphDef.FromString(out.read_bytes()))
     assert types == ["Placeholder", "PartitionedCall", "AddV2", "Sub"]

@@ -12,7 +12,9 @@ v1 = tf.compat.v1
 def written(build, path):
     with tf.Graph().as_default() as graph:
         build()
-    return tf.io.write_graph(graph, str(path.parent), path.name, as_text=path.suffix == ".pbtxt")
+    proto = graph.as_graph_def()
+    path.write_bytes(str(proto).encode() if path.suffix == ".pbtxt" else proto.SerializeToString())
+    return str(path)
 
 
 def read(path):
