@@ -85,11 +85,6 @@ def remove_function(name: str) -> None:
     context.context().remove_function(name)
 
 
-def session_config() -> tf.compat.v1.ConfigProto:
-    """A copy of the options that the eager runtime runs functions with."""
-    return context.context().config
-
-
 def handle_content(handle: tf.Tensor) -> tuple[tf.DType, tf.TensorShape] | None:
     """The dtype and shape of the one tensor that a handle holds, if TensorFlow knows them."""
     data = handle_data_util.get_resource_handle_data(handle)
@@ -171,8 +166,3 @@ def start_server(
     server.default_session_config.CopyFrom(eager.config)
     eager.enable_collective_ops(server)
     eager.ensure_initialized()
-
-
-def running_server() -> tf.train.ServerDef | None:
-    """What this process was started with, if it is part of a cluster."""
-    return context.context()._collective_ops_server_def

@@ -133,10 +133,6 @@ class Layout:
         count = self.mesh.count
         return tuple(block_size(n, count(axes)) if axes else n for n, axes in zip(shape, self.dims))
 
-    def padded_shape(self, shape: Shape) -> Shape:
-        """The shape of all blocks side by side."""
-        return tuple(n and n * k for n, k in zip(self.local_shape(shape), self.counts))
-
     def uneven_dims(self, shape: Shape) -> list[int]:
         """The dimensions along which some blocks hold padding."""
         return [d for d, axes in enumerate(self.dims) if axes and shape[d] % self.mesh.count(axes)]
