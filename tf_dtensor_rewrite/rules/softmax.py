@@ -4,15 +4,19 @@ import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.abstract import all_reduce
-from tf_dtensor_rewrite.collectives.block import positions
 from tf_dtensor_rewrite.graph import Builder, Node, Value
+from tf_dtensor_rewrite.rules.indexing import local_indices
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
 from tf_dtensor_rewrite.rules.site import Site, run_on_blocks
 
 
+def _wide(b: Builder, logits: Value) -> Value:
+    return b.cast(logits, tf.float32) if logits.dtype.size < 4 else logits
+
+
 def _exponentials(b: Builder, logits: Value) -> tuple[Value, Value, Value]:
     """The logits less their largest, the exponentials of those, and each row's sum of these."""
-    wide = b.cast(logits, tf.float32) if logits.dtype.size < 4 else logits
+    wide = _wide(b, logits)
     shifted = b.Sub(wide, b.Max(wide, -1, keep_dims=True))
     exponentials = b.Exp(shifted)
     return shifted, exponentials, b.Sum(exponentials, -1, keep_dims=True)
@@ -36,18 +40,23 @@ def cross_entropy(b: Builder, node: Node, logits: Value, labels: Value) -> list[
 def _sparse_cross_entropy(site: Site) -> list[Value]:
     if "c" not in site.axes:
         return run_on_blocks(site)
-    b, axes, (_, layout, shape) = site.b, site.axes["c"], site.blocks[0]
-    logits, labels = site.masked(0, -np.inf, "c"), site.masked(1, 0)
-    wide = b.cast(logits, tf.float32) if logits.dtype.size < 4 else logits
-    shifted = b.Sub(wide, all_reduce(b, b.Max(wide, 1, keep_dims=True), axes, "Max"))
-    exponentials = b.Exp(shifted)
-    is_label = b.Equal(b.ExpandDims(labels, 1), positions(b, layout, shape, 1, labels.dtype))
-    sums = b.Sum(b.Pack([exponentials, b.SelectV2(is_label, shifted, 0)]), 2, keep_dims=True)
-    total, picked = b.Unpack(all_reduce(b, sums, axes), num=2)
-    total = b.AddV2(total, b.ExpandDims(_check_labels(site, labels, total.dtype), 1))
-    loss = b.Squeeze(b.Sub(b.Log(total), picked), squeeze_dims=[1])
-    gradient = b.Sub(b.RealDiv(exponentials, total), b.cast(is_label, total.dtype))
-    return [b.cast(loss, logits.dtype), b.cast(gradient, logits.dtype)]
+    b, axes, dtype = site.b, site.axes["c"], site.node.output.dtype
+    logits, labels = _wide(b, site.masked(0, -np.inf, "c")), site.masked(1, 0)
+    largest = all_reduce(b, b.Max(logits, 1, keep_dims=True), axes, "Max")
+    exponentials = b.Exp(b.Sub(logits, largest))
+
+    columns, is_here = local_indices(site, labels, "c", check=False)
+    rows = b.Range(b.const(0, columns.dtype), b.cast(b.Size(labels), columns.dtype), 1)
+    places = b.Pack([rows, b.SelectV2(is_here, columns, 0)], axis=1)
+    own = b.SelectV2(
+        is_here, b.Sub(b.GatherNd(logits, places), b.Squeeze(largest, squeeze_dims=[1])), 0
+    )
+    total, picked = b.Unpack(all_reduce(b, b.Pack([b.Sum(exponentials, 1), own]), axes), num=2)
+    total = b.AddV2(total, _check_labels(site, labels, total.dtype))
+
+    shares = b.Mul(exponentials, b.ExpandDims(b.Reciprocal(total), 1))
+    gradient = b.TensorScatterSub(shares, places, b.cast(is_here, total.dtype))
+    return [b.cast(b.Sub(b.Log(total), picked), dtype), b.cast(gradient, dtype)]
 
 
 def _check_labels(site: Site, labels: Value, dtype: tf.DType) -> Value:
