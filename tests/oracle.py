@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
+from tf_dtensor_rewrite.grappler_like.prune import prune
 
 X4, XY = {"x": 4}, {"x": 2, "y": 2}
 
@@ -114,3 +115,14 @@ def grad(fn):
 
 def kinds(program):
     return [collective.kind for collective in program.collectives]
+
+
+def nodes_after(name, fn, *inputs, **options):
+    """As `compare`, but returns the nodes that a pass leaves of the function that runs."""
+    seen = []
+
+    def after_pass(current, graph):
+        seen.extend(prune(graph.copy()).walk() if current == name else ())
+
+    compare(fn, *inputs, config=dr.Config(after_pass=after_pass), **options)
+    return seen

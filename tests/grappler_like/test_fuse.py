@@ -5,11 +5,18 @@ import tensorflow as tf
 import tf_dtensor_rewrite as dr
 from tests.oracle import X4, XY, T, compare, grad
 from tf_dtensor_rewrite.graph.ops import op_def
+from tf_dtensor_rewrite.grappler_like import fusion_policy
 from tf_dtensor_rewrite.grappler_like.fusion_policy import ELEMENTWISE
 
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 0.5, 2.5, -100, 88.9, 1e30]
 LEFT, RIGHT = (np.resize(grid, (1024, 288)) for grid in np.meshgrid(SPECIAL, SPECIAL))
 BIG = T((1024, 288), "x-")
+
+
+@pytest.fixture(autouse=True)
+def fuse_readily(monkeypatch):
+    """Makes the tensors here large enough."""
+    monkeypatch.setattr(fusion_policy, "_MIN_SAVED_BYTES", 1 << 18)
 
 
 def compiled(program):

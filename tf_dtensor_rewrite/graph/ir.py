@@ -143,6 +143,13 @@ class Node:
         return self.outputs[0]
 
     @property
+    def is_dense_on_cpu(self) -> bool:
+        """Whether it makes float32 on a CPU, with no size unknown or zero: what is worth tuning."""
+        is_on_cpu = self.mesh.device_type == "CPU" if self.mesh else "CPU" in self.device
+        is_dense = all(value.is_static and value.size for value in (*self.inputs, self.output))
+        return is_on_cpu and is_dense and self.output.dtype == tf.float32
+
+    @property
     def region_inputs(self) -> list[Value]:
         """The operands that become the parameters of each region."""
         return self.inputs[1:] if self.op in BRANCHES else self.inputs

@@ -26,6 +26,8 @@ _OWN_OPS = {
 READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
 """Ops that look at a variable without changing it."""
 
+PRODUCTS = frozenset({"MatMul", "BatchMatMulV2", "Einsum"})
+
 MEETINGS = ("Collective", "Send", "Recv")
 """Prefixes of the ops that wait for a partner on another device."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from tensorflow.python.ops import handle_data_util
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, variable_accessed
 from tensorflow.python.saved_model.save_context import in_save_context
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
+from tensorflow.python.util import _pywrap_util_port
 
 __all__ = [
     "AttrValue",
@@ -56,6 +58,13 @@ EagerTensor = ops.EagerTensor
 ANONYMOUS: str = context.anonymous_name()
 """The shared name that gives a resource to its handle alone, and frees it with that handle."""
 
+ONEDNN_OPS = {op: f"_Mkl{op}" for op in ("MatMul", "BatchMatMulV2")} | {
+    op: f"_MklNative{op}" for op in ("Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter")
+}
+"""oneDNN's twin of each op, which takes the same operands and `ONEDNN_LABEL` besides."""
+ONEDNN_LABEL = {"_kernel": "MklNameChangeOp"}
+
+is_onednn_on: Callable[[], bool] = _pywrap_util_port.IsMklEnabled
 could_possibly_record: Callable[[], bool] = record.could_possibly_record
 registered_op: Callable[[str], Any] = op_def_registry.get
 
@@ -118,6 +127,12 @@ def kernels_of(op: str) -> Sequence[Any]:
     # XLA registers its kernels when the first op runs.
     run_op("Neg", [host_tensor(0.0, tf.float32)], ("T", tf.float32.as_datatype_enum), 1)
     return list(kernels.get_registered_kernels_for_op(op).kernel)
+
+
+@functools.cache
+def has_onednn_kernel(op: str) -> bool:
+    """Whether this build of TensorFlow can run the twin of one of `ONEDNN_OPS`."""
+    return bool(kernels.get_registered_kernels_for_op(ONEDNN_OPS[op]).kernel)
 
 
 def recompute(tensor: tf.Tensor) -> tf.Tensor:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Node
+from tf_dtensor_rewrite.graph.ops import PRODUCTS
 
 # These give TensorFlow's answers on NaN and the infinities too. Left out because they do not:
 # Max, Min, Maximum, Minimum and the gradients of Relu, Sqrt, Rsqrt and Reciprocal. A gather would
@@ -22,7 +23,6 @@ ELEMENTWISE = frozenset(
     TanhGrad""".split()
 )
 WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
-_PRODUCTS = frozenset({"MatMul", "BatchMatMulV2", "Einsum"})
 _VIEWS = frozenset({"Reshape", "ExpandDims", "Squeeze"})
 
 # For each other op, the operands that XLA needs as constants.
@@ -43,7 +43,7 @@ _MERGED |= dict.fromkeys(("Div", "RealDiv", "DivNoNan"), (_DIVISIONS, _DIVISIONS
 _MERGED |= {"Reciprocal": (_DIVISIONS + _POWERS, ())}
 
 _FLOATS = (tf.float32, tf.float64)  # XLA keeps more bits of a shorter float than TensorFlow does.
-_MIN_SAVED_BYTES = 1 << 19
+_MIN_SAVED_BYTES = 1 << 21
 _MIN_PRODUCT_FLOPS = 1 << 23
 
 
@@ -52,7 +52,7 @@ def family(node: Node) -> str:
     values = [*node.inputs, *node.outputs]
     if not node.device or not all(value.is_static and value.size for value in values):
         return ""
-    if node.op in _PRODUCTS:
+    if node.op in PRODUCTS:
         return "product" if node.output.dtype == tf.float32 else ""
     if node.op in _CONSTANTS:
         if any(value.const is None for value in node.inputs[_CONSTANTS[node.op]]):
@@ -77,8 +77,10 @@ def _changes_meaning(node: Node) -> bool:
 
 
 def is_worthwhile(cluster: Sequence[Node]) -> bool:
-    if cluster[0].op in _PRODUCTS:
+    if cluster[0].op in PRODUCTS:
         return sum(map(_flops, cluster)) >= _MIN_PRODUCT_FLOPS
+    if ELEMENTWISE.isdisjoint(node.op for node in cluster):
+        return False  # XLA moves data item by item, where TensorFlow copies whole runs.
     # Each op that makes a tensor but the last saves writing it out and reading it back.
     made = [node.output.nbytes for node in cluster if node.outputs and node.op not in _VIEWS]
     made += [node.inputs[1].nbytes for node in cluster if node.op in WRITES[1:]]

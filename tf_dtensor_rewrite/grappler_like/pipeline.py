@@ -12,7 +12,6 @@ from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.collection import collector_paused
 from tf_dtensor_rewrite.grappler_like import tpu
 from tf_dtensor_rewrite.grappler_like.bucket_reductions import bucket_reductions
-from tf_dtensor_rewrite.grappler_like.choose_kernels import choose_kernels
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy
 from tf_dtensor_rewrite.grappler_like.compose_exchanges import compose_exchanges
 from tf_dtensor_rewrite.grappler_like.expand import expand
@@ -26,6 +25,7 @@ from tf_dtensor_rewrite.grappler_like.handle_cross_cluster_dependencies import (
 from tf_dtensor_rewrite.grappler_like.hoist_invariants import hoist_invariants
 from tf_dtensor_rewrite.grappler_like.inline_calls import inline_calls
 from tf_dtensor_rewrite.grappler_like.lower_collectives import lower_collectives
+from tf_dtensor_rewrite.grappler_like.lower_products import lower_products
 from tf_dtensor_rewrite.grappler_like.mixed_precision_reduce import mixed_precision_reduce
 from tf_dtensor_rewrite.grappler_like.order_collectives import order_collectives
 from tf_dtensor_rewrite.grappler_like.order_effects import order_effects
@@ -38,6 +38,8 @@ from tf_dtensor_rewrite.grappler_like.simplify_arithmetic import simplify_arithm
 from tf_dtensor_rewrite.grappler_like.slices import slices
 from tf_dtensor_rewrite.grappler_like.span_processes import span_processes
 from tf_dtensor_rewrite.grappler_like.unflatten_matmuls import unflatten_matmuls
+from tf_dtensor_rewrite.grappler_like.update_in_place import update_in_place
+from tf_dtensor_rewrite.grappler_like.use_onednn import use_onednn
 from tf_dtensor_rewrite.grappler_like.verify_collectives import verify_collectives
 from tf_dtensor_rewrite.grappler_like.verify_layouts import verify_layouts
 from tf_dtensor_rewrite.grappler_like.xla_meaning import compile_marked
@@ -52,12 +54,14 @@ class Job:
         mesh: Where values that have no mesh go.
         backend: What lowers the collectives. By default, a fresh one from `backend_for`.
         whole_tensors: Whether the graph stays as it is, with no later pass to cut it into blocks.
+        portable: Whether the graph may be stored, and run by another build of TensorFlow.
     """
 
     config: Config
     mesh: Mesh | None = None
     backend: LocalBackend | None = None
     whole_tensors: bool = False
+    portable: bool = True
 
 
 PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
@@ -88,10 +92,12 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
     ),
     "check_tpu_kernels": lambda graph, job: tpu.check_kernels(graph, job.config),
     "span_processes": lambda graph, job: span_processes(graph),
+    "update_in_place": lambda graph, job: update_in_place(graph),
+    "lower_products": lambda graph, job: lower_products(graph),
+    "use_onednn": lambda graph, job: graph if job.portable else use_onednn(graph),
     "lower_collectives": lambda graph, job: lower_collectives(
         graph, job.backend or backend_for(graph, job.config)
     ),
-    "choose_kernels": lambda graph, job: choose_kernels(graph),
     "place_on_host": lambda graph, job: place_on_host(graph),
     "order_effects": lambda graph, job: order_effects(graph),
     "compile_marked": lambda graph, job: compile_marked(graph),
@@ -125,9 +131,11 @@ PARTITION = (
 )
 FINISH = (
     "span_processes",
-    "lower_collectives",
+    "update_in_place",
+    "lower_products",
+    "use_onednn",
     "prune",
-    "choose_kernels",
+    "lower_collectives",
     "prune",
     "place_on_host",
     "order_effects",
@@ -158,11 +166,14 @@ def partition(graph: Graph, mesh: Mesh | None, config: Config) -> Graph:
     return run(graph, PARTITION, Job(config, mesh))
 
 
-def finish(program: Graph, backend: LocalBackend, config: Config) -> Graph:
+def finish(
+    program: Graph, backend: LocalBackend, config: Config, *, portable: bool = True
+) -> Graph:
     """The graph that this process runs, in stock TensorFlow ops. Leaves the program as it is."""
     if isinstance(backend, XlaBackend):
         return tpu.finish(program, backend)
-    return run(program, FINISH + FUSE if config.fuse else FINISH, Job(config, backend=backend))
+    job = Job(config, backend=backend, portable=portable)
+    return run(program.copy(), FINISH + FUSE if config.fuse else FINISH, job)
 
 
 def backend_for(program: Graph, config: Config) -> LocalBackend:

@@ -27,9 +27,8 @@ def is_shared(program: Graph) -> bool:
 
 
 def span_processes(program: Graph) -> Graph:
-    """Leaves the program as it is."""
     if is_shared(program):
-        return _span(program.copy())
+        return _span(program)
     if cluster_hosts() and not any(mesh.local for mesh in program.meshes()):
         return dataclasses.replace(program, nodes=[], targets=[])
     return program

@@ -51,7 +51,7 @@ class Executable:
         for mesh in program.meshes():
             mesh.check_runnable()
         backend = backend or pipeline.backend_for(program, config)
-        graph = pipeline.finish(program, backend, config)
+        graph = pipeline.finish(program, backend, config, portable=False)
         self._name, self._output_count = self._register(graph), len(graph.results)
         backend.prepare()
 

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.oracle import T, compare, grad, nodes_after
+from tf_dtensor_rewrite.graph import tf_private
+
+pytestmark = pytest.mark.skipif(
+    not tf_private.has_onednn_kernel("MatMul"), reason="this TensorFlow was built without oneDNN"
+)
+
+
+def kernels(fn, *inputs):
+    ops = {node.op for node in nodes_after("use_onednn", fn, *inputs, tol=1e-3)}
+    return {op for op in ops if "MatMul" in op or "Conv" in op}
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "kernel"),
+    [
+        ((8, 6), (6, 5), "_MklMatMul"),
+        ((128, 128), (128, 512), "_MklBatchMatMulV2"),
+        ((128, 128), (128, 3072), "MatMul"),
+        ((8, 4, 6), (8, 6, 5), "BatchMatMulV3"),
+        ((8, 128, 64), (8, 64, 96), "_MklBatchMatMulV2"),
+    ],
+)
+def test_a_product_gets_the_kernel_for_its_sizes(left, right, kernel):
+    inputs = T(left, "x".ljust(len(left), "-")), T(right)
+    assert kernels(tf.matmul, *inputs) == {kernel}
+    compare(grad(lambda x, w: x @ w / 64), *inputs, tol=1e-3)
+
+
+def test_a_graph_that_may_be_stored_has_no_private_op():
+    graph = compare(tf.matmul, T((8, 6), "x-"), T((6, 5))).graph_def
+    assert "MatMul" in {node.op for node in graph.node}
+
+
+def test_the_switch_that_turns_onednn_off_is_heeded(monkeypatch):
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+    assert kernels(tf.matmul, T((8, 6), "x-"), T((6, 5))) == {"MatMul"}
+
+
+@pytest.mark.parametrize("channels", [32, 48])
+@pytest.mark.parametrize(
+    ("padding", "size", "stride"),
+    [
+        ("SAME", (3, 3), 1),
+        ("SAME", (4, 2), 1),
+        ("SAME", (4, 5), 2),
+        ("VALID", (3, 2), 1),
+        ([[0, 0], [2, 0], [1, 1], [0, 0]], (3, 3), 1),
+    ],
+)
+def test_a_large_convolution_keeps_its_value_and_gradients(padding, size, stride, channels):
+    convolve = grad(lambda x, k: tf.nn.conv2d(x, k / 64, stride, padding))
+    found = kernels(convolve, T((8, 24, 23, channels), "x---"), T((*size, channels, 33)))
+    assert "_MklNativeConv2D" in found or tf_private.is_onednn_on()
+
+
+@pytest.mark.parametrize("channels", [32, 48])
+def test_padding_meets_an_infinity_as_it_does_unsharded(channels):
+    def spoilt(shape, spec=""):
+        value = T(shape).array()
+        value[0, 0, 0, 0] = np.inf
+        return T(shape, spec, value=value)
+
+    def convolutions(x, k, dy):
+        options = {"strides": [1] * 4, "padding": "SAME"}
+        return (
+            tf.raw_ops.Conv2D(input=x, filter=k, **options),
+            tf.raw_ops.Conv2DBackpropInput(
+                input_sizes=x.shape, filter=k, out_backprop=dy, **options
+            ),
+            tf.raw_ops.Conv2DBackpropFilter(
+                input=x, filter_sizes=k.shape, out_backprop=dy, **options
+            ),
+        )
+
+    image, upstream = (spoilt((8, 24, 23, n), "x---") for n in (channels, 16))
+    compare(convolutions, image, spoilt((3, 3, channels, 16)), upstream, tol=1e-3)

@@ -1,0 +1,103 @@
+"""Writes every product on a CPU as a plain product of matrices, or of batches of them.
+
+    Einsum(x, w, "bsd,de->bse")           ->      Reshape(MatMul(Reshape(x), w))
+    MatMul(large, small, transpose_a)     ->      Transpose(MatMul(small, large, transpose_a))
+
+The kernel of Einsum does the same in each call, but cannot choose the order or the library.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
+from tf_dtensor_rewrite.graph.ops import PRODUCTS
+from tf_dtensor_rewrite.rules import rule_for
+
+_LARGE_OPERAND = 1 << 16
+
+
+class _Operand(NamedTuple):
+    """A tensor, with a letter for each of its dimensions."""
+
+    value: Value
+    term: str
+
+
+def lower_products(graph: Graph) -> Graph:
+    views: dict[tuple[_Operand, tuple[str, ...]], Value] = {}
+
+    def matrices(
+        b: Builder, x: _Operand, batch: str, rows: str, columns: str
+    ) -> tuple[Value, bool]:
+        """The operand as matrices, and whether they are transposed."""
+        is_transposed = bool(rows and columns) and x.term == batch + columns + rows
+        dims = (*batch, columns, rows) if is_transposed else (*batch, rows, columns)
+        if (x, dims) not in views:
+            views[x, dims] = b.reshape(_ordered(b, x, "".join(dims)), _sizes(x, dims))
+        return views[x, dims], is_transposed
+
+    def visit(b: Builder, node: Node) -> list[Value] | None:
+        if node.op not in PRODUCTS or not (found := _operands(node)):
+            return None
+        left, right, result = found
+        if _had_better_swap(left, right, result):
+            left, right = right, left
+        batch = _among(result.term, left.term, right.term)
+        rows, columns = (_without(_among(x.term, result.term), batch) for x in (left, right))
+        inner = _without(left.term, result.term)
+        x, flip_x = matrices(b, left, batch, rows, inner)
+        y, flip_y = matrices(b, right, batch, inner, columns)
+        if batch:
+            product = b.BatchMatMulV2(x, y, adj_x=flip_x, adj_y=flip_y)
+        else:
+            product = b.MatMul(x, y, transpose_a=flip_x, transpose_b=flip_y)
+        term = batch + rows + columns
+        output = _ordered(b, _Operand(b.reshape(product, _sizes(result, term)), term), result.term)
+        output.layout = node.output.layout
+        return [output]
+
+    for node in graph.nodes:
+        for region in node.regions:
+            lower_products(region)
+    return rewrite_nodes(graph, visit, regions=False)
+
+
+def _operands(node: Node) -> list[_Operand] | None:
+    """The two factors and the result, unless a dimension is broadcast, repeated or summed alone."""
+    values = [*node.inputs, node.output]
+    if len(values) != 3 or not node.is_dense_on_cpu or not (found := rule_for(node)):
+        return None
+    terms = ["".join(term) for term in (*found[1].operands, *found[1].results)]
+    is_product = all(
+        len(set(term)) == value.rank and all("".join(terms).count(letter) > 1 for letter in term)
+        for term, value in zip(terms, values)
+    )
+    return list(map(_Operand, values, terms)) if is_product else None
+
+
+def _had_better_swap(left: _Operand, right: _Operand, result: _Operand) -> bool:
+    is_transposed = _among(left.term[-1:], _without(result.term, right.term))
+    others = max(right.value.size, result.value.size)
+    if is_transposed and left.value.size >= max(_LARGE_OPERAND, 4 * others):
+        return True  # The kernels are slow to pack a transposed left operand.
+    free = _without(result.term, _among(left.term, right.term))
+    return free[:1] not in left.term  # The result then needs no transpose.
+
+
+def _sizes(x: _Operand, dims: Iterable[str]) -> list[int]:
+    """The size of each dimension that some letters make together."""
+    sizes = dict(zip(x.term, x.value.sizes))
+    return [math.prod(sizes[letter] for letter in dim) for dim in dims]
+
+
+def _ordered(b: Builder, x: _Operand, term: str) -> Value:
+    return x.value if x.term == term else b.Transpose(x.value, list(map(x.term.index, term)))
+
+
+def _among(term: str, *others: str) -> str:
+    return "".join(letter for letter in term if all(letter in other for other in others))
+
+
+def _without(term: str, other: str) -> str:
+    return "".join(letter for letter in term if letter not in other)
