@@ -7,7 +7,7 @@ The kernel of Einsum does the same in each call, but cannot choose the order or 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
@@ -25,6 +25,7 @@ class _Operand(NamedTuple):
 
 
 def lower_products(graph: Graph) -> Graph:
+    results = set(graph.results)
     views: dict[tuple[_Operand, tuple[str, ...]], Value] = {}
 
     def matrices(
@@ -34,10 +35,12 @@ def lower_products(graph: Graph) -> Graph:
         is_transposed = bool(rows and columns) and x.term == batch + columns + rows
         dims = (*batch, columns, rows) if is_transposed else (*batch, rows, columns)
         if (x, dims) not in views:
-            views[x, dims] = b.reshape(_ordered(b, x, "".join(dims)), _sizes(x, dims))
+            views[x, dims] = _reshaped(b, _ordered(b, x, "".join(dims)), _sizes(x, dims))
         return views[x, dims], is_transposed
 
     def visit(b: Builder, node: Node) -> list[Value] | None:
+        if node.op == "Reshape" and node.output.is_static and node.output not in results:
+            return [_reshaped(b, node.inputs[0], node.output.sizes)]
         if node.op not in PRODUCTS or not (found := _operands(node)):
             return None
         left, right, result = found
@@ -89,6 +92,13 @@ def _sizes(x: _Operand, dims: Iterable[str]) -> list[int]:
     """The size of each dimension that some letters make together."""
     sizes = dict(zip(x.term, x.value.sizes))
     return [math.prod(sizes[letter] for letter in dim) for dim in dims]
+
+
+def _reshaped(b: Builder, value: Value, shape: Sequence[int]) -> Value:
+    """One op for a whole chain of reshapes."""
+    return b.reshape(
+        value.node.inputs[0] if value.node and value.node.op == "Reshape" else value, shape
+    )
 
 
 def _ordered(b: Builder, x: _Operand, term: str) -> Value:

@@ -50,8 +50,18 @@ def _before_broadcast(value: Value) -> Value:
     return source if source.is_static and all(n in (1, size) for n, size in pairs) else value
 
 
+def _as_scalar(b: Builder, value: Value) -> Value:
+    """A constant whose items are all one number, as that number. A mean's gradient starts so."""
+    const = value.const
+    if const is None or const.size < 2 or const.tobytes() != const.flat[:1].tobytes() * const.size:
+        return value
+    return b.const(const.flat[0], value.dtype)
+
+
 def _broadcast_later(b: Builder, node: Node) -> Value | None:
     operands = list(map(_before_broadcast, node.inputs))
+    if node.op == "Mul" and node.output.shape in (v.shape for v in operands if v.const is None):
+        operands = [_as_scalar(b, value) for value in operands]
     # TensorFlow's kernels broadcast at most five dimensions.
     if operands == node.inputs or node.output.rank > 5 or not node.output.size:
         return None

@@ -19,6 +19,7 @@ from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.grappler_like.lower_collectives import holders, ports
 from tf_dtensor_rewrite.layouts import Layout, Shape
+from tf_dtensor_rewrite.runtime import parcels
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 from tf_dtensor_rewrite.runtime.tracing import VariablePieces
 
@@ -52,16 +53,11 @@ class Executable:
             mesh.check_runnable()
         backend = backend or pipeline.backend_for(program, config)
         graph = pipeline.finish(program, backend, config, portable=False)
+        count = len(program.params) - len(captures)
+        self._feeders = [_feeder(param, backend) for param in program.params[:count]]
+        self._captured = _bind(graph, list(zip(program.params[count:], captures)), backend)
         self._name, self._output_count = self._register(graph), len(graph.results)
         backend.prepare()
-
-        feeders = [_feeder(param, backend) for param in program.params]
-        self._feeders = feeders[: len(feeders) - len(captures)]
-        self._captured = [
-            block
-            for feed, capture in zip(feeders[len(self._feeders) :], captures)
-            for block in (feed(_blocks(capture)) if feed else [capture])
-        ]
         self._is_deferred = any(map(callable, self._captured))
         self._variables = [capture for capture in captures if isinstance(capture, VariablePieces)]
         self._results, start = [], 0
@@ -132,6 +128,21 @@ def _feeder(param: Value, backend: LocalBackend) -> _Getter | None:
     """Picks the blocks that the function takes of a sharded argument."""
     pairs = enumerate(holders(param, backend).items())
     return _getter([place for place, (d, holder) in pairs if d == holder]) if param.layout else None
+
+
+def _bind(graph: Graph, captures: Sequence[tuple[Value, Any]], backend: LocalBackend) -> list[Any]:
+    """What feeds the graph's last parameters. Blocks in this process's memory go in parcels."""
+    first = len(graph.params) - sum(len(ports(param, backend)) for param, _ in captures)
+    params, loose, packed = iter(graph.params[first:]), list[Any](), []
+    for param, capture in captures:
+        feed = _feeder(param, backend)
+        tensors = feed(_blocks(capture)) if feed else [capture]
+        items = list(map(parcels.Item, tensors, ports(param, backend), params))
+        if param.layout and param.layout.mesh.shares_memory:
+            packed += items
+        else:
+            loose += tensors
+    return loose + parcels.pack(graph, packed)
 
 
 def _blocks(capture: ShardedTensor | VariablePieces) -> Sequence[tf.Tensor]:
