@@ -54,6 +54,13 @@ def test_argmax_takes_the_first_of_equals_in_every_dtype(dtype):
     compare(lambda a: (tf.argmax(a, 1), tf.argmin(a, 1)), x)
 
 
+@pytest.mark.parametrize("k", [1, 2, 3])
+def test_top_k_passes_over_nan_as_the_kernel_does(k):
+    rows = T((5, 39)).array()
+    rows[0], rows[1, 10:20], rows[2, 10], rows[3, 30], rows[4, 0] = (np.nan,) * 5
+    compare(lambda a: tuple(tf.math.top_k(a, k)), T(rows.shape, "-x", value=rows))
+
+
 def test_top_k_never_picks_padding(config):
     x = T((2, 25), "-x", value=[[-INF] * 25, [-INF] * 24 + [-1]])
     compare(lambda a: tuple(tf.math.top_k(a, 3)), x, config=config, tol=0)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import planner
 from tf_dtensor_rewrite.collectives.abstract import all_gather
-from tf_dtensor_rewrite.collectives.block import identity
+from tf_dtensor_rewrite.collectives.block import identity, positions
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
@@ -52,16 +52,27 @@ def top_k(node: Node) -> Rule:
         if k * (x.dtype.size + node.outputs[1].dtype.size) >= x.sizes[last] * x.dtype.size:
             # The candidates and their indices would be more than the block.
             return site.apply({0: planner.reshard(b, block, block.layout.with_dim(last, ())).value})
-        values, indices = site.apply({0: site.masked(0, identity("Max", x.dtype), "n")})
+        x = site.masked(0, identity("Max", x.dtype), "n")
+        ranked = _without_nan(b, x, positions(b, block.layout, block.shape, last), k)
+        _, indices = site.apply({0: ranked})
+        values = b.GatherV2(x, b.cast(indices, tf.int32), last, batch_dims=last)
         indices = b.AddV2(indices, site.offset("n", indices.dtype))
         values, indices = (all_gather(b, v, site.axes["n"], last) for v in (values, indices))
-        values, winners = site.apply({0: values})
-        return [values, b.GatherV2(indices, b.cast(winners, tf.int32), last, batch_dims=last)]
+        winners = b.cast(site.apply({0: _without_nan(b, values, indices, k)})[1], tf.int32)
+        return [b.GatherV2(v, winners, last, batch_dims=last) for v in (values, indices)]
 
     # Unsorted results come in the order of the kernel's heap, which only the whole row gives.
     # A sort has no candidates to pick, so its axes had better move to the batch.
     is_divisible = k and (node.attrs["sorted"] or k == 1) and 2 * k < (size or 0)
     return Rule("...n->..._,..._", whole="" if is_divisible else "n", reduction=None, lower=lower)
+
+
+def _without_nan(b: Builder, x: Value, places: Value, k: int) -> Value:
+    """Ranks NaN as the kernel's heap does: first if it starts out in there, and otherwise last."""
+    if not x.dtype.is_floating:
+        return x
+    best, worst = (b.const(identity(reduction, x.dtype), x.dtype) for reduction in ("Min", "Max"))
+    return b.SelectV2(b.IsNan(x), b.SelectV2(b.Less(places, k), best, worst) if k > 1 else worst, x)
 
 
 def _in_top_k(b: Builder, node: Node, scores: Value, targets: Value, *k: Value) -> Value:
