@@ -103,6 +103,20 @@ def test_a_bad_label_raises_tensorflows_own_error(label, spec):
         gradient(T((3, 5), spec).sharded(mesh))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_cross_entropy_on_many_whole_rows_is_the_kernels(dtype):
+    logits = T((7, 20_000)).array()
+    logits[0, 3], logits[1, :9], logits[2, 5] = np.nan, -np.inf, np.inf
+
+    def both(z, labels):
+        return tuple(tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(features=z, labels=labels))
+
+    inputs = T(logits.shape, "x-", dtype, value=logits), T((7,), "x", "int64")
+    assert not kinds(compare(both, *inputs))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"of 20000 .* of \[0, 20000\)"):
+        dr.function(both)(inputs[0].sharded(dr.Mesh(X4)), np.full(7, 20_000))
+
+
 def test_cross_entropy_holds_no_table_of_all_classes():
     mesh, classes = dr.Mesh.abstract({"x": 64}), 1 << 24
     logits = dr.TensorSpec((1, classes), tf.float32, dr.Layout([None, "x"], mesh))

@@ -37,7 +37,7 @@ def reduce(node: Node) -> Rule | None:
 
 
 def _wide_sum(b: Builder, node: Node, x: Value, axes: Value) -> Value:
-    """A sum or a mean whose partial sums are as wide as those of TensorFlow's kernel."""
+    """A sum or a mean whose partial sums are wide enough not to round or overflow."""
     wide = tf.float32 if x.dtype in _SHORT_FLOATS else x.dtype
     if x.dtype.is_integer:
         wide = tf.uint64 if x.dtype.is_unsigned else tf.int64

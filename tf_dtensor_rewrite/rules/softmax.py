@@ -9,6 +9,9 @@ from tf_dtensor_rewrite.rules.indexing import local_indices
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
 from tf_dtensor_rewrite.rules.site import Site, run_on_blocks
 
+_MANY_LOGITS = 1 << 15
+"""From here on, the ops for sharded classes also beat the CPU's kernel on whole rows."""
+
 
 def _wide(b: Builder, logits: Value) -> Value:
     return b.cast(logits, tf.float32) if logits.dtype.size < 4 else logits
@@ -38,9 +41,10 @@ def cross_entropy(b: Builder, node: Node, logits: Value, labels: Value) -> list[
 
 
 def _sparse_cross_entropy(site: Site) -> list[Value]:
-    if "c" not in site.axes:
+    is_slow = site.mesh.device_type == "CPU" and site.inputs[0].size >= _MANY_LOGITS
+    if "c" not in site.axes and not (is_slow and "c" in site.factors.sizes):
         return run_on_blocks(site)
-    b, axes, dtype = site.b, site.axes["c"], site.node.output.dtype
+    b, axes, dtype = site.b, site.axes.get("c", ()), site.node.output.dtype
     logits, labels = _wide(b, site.masked(0, -np.inf, "c")), site.masked(1, 0)
     largest = all_reduce(b, b.Max(logits, 1, keep_dims=True), axes, "Max")
     exponentials = b.Exp(b.Sub(logits, largest))
