@@ -5,7 +5,7 @@ It also defines what a back end is: the others override what they do differently
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -14,6 +14,9 @@ from tf_dtensor_rewrite.graph import Builder, Value
 
 _PAIRWISE = {"Add": "AddV2", "Mul": "Mul", "Max": "Maximum", "Min": "Minimum"}
 _PAIRWISE |= {"Any": "LogicalOr", "All": "LogicalAnd"}
+
+_SMALL_BYTES = 1 << 16
+"""Up to here an edge costs more than a copy, so one device merges for all of its group."""
 
 PerDevice = Mapping[str, Value]
 
@@ -46,12 +49,24 @@ class LocalBackend:
         return dict.fromkeys(group.devices, whole)
 
     def reduce_scatter(self, b: Builder, group: Group, split: int) -> PerDevice:
-        dealt = self.deal(b, group, split)
-        return {device: combine(b.on(device), parts, "Add") for device, parts in dealt.items()}
+        return self._merge_parts(b, group, split, lambda parts: combine(b, parts, "Add"))
 
     def all_to_all(self, b: Builder, group: Group, join: int, split: int) -> PerDevice:
-        dealt = self.deal(b, group, split)
-        return {device: b.on(device).concat(parts, join) for device, parts in dealt.items()}
+        return self._merge_parts(b, group, split, lambda parts: b.concat(parts, join))
+
+    def _merge_parts(
+        self, b: Builder, group: Group, split: int, merge: Callable[[Sequence[Value]], Value]
+    ) -> PerDevice:
+        """Gives the i-th device everyone's i-th part, merged."""
+        values = list(group.values.values())
+        if self.shares_replicas and values[0].is_static and values[0].nbytes <= _SMALL_BYTES:
+            b.on(group.devices[0])
+            return dict(zip(group.devices, b.Split(split, merge(values), num_split=len(values))))
+        merged = {}
+        for device, parts in self.deal(b, group, split).items():
+            b.on(device)
+            merged[device] = merge(parts)
+        return merged
 
     def deal(self, b: Builder, group: Group, split: int) -> Mapping[str, Sequence[Value]]:
         """Splits each device's value, and gives the i-th device everyone's i-th part."""

@@ -13,7 +13,7 @@ from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 
 # A bucket copies its members twice. That pays up to a size that depends on a collective's latency.
-SMALL_BYTES, SMALL_BYTES_IN_SHARED_MEMORY = 1 << 17, 1 << 13
+SMALL_BYTES, SMALL_BYTES_IN_SHARED_MEMORY = 1 << 17, 1 << 15
 BUCKET_BYTES = 1 << 22
 
 
