@@ -16,17 +16,15 @@ import numpy as np
 
 import tf_dtensor_rewrite as dr
 from benchmarks.__main__ import timed
+from examples.keras_language_model import TENSOR_PARALLEL
 
 DEVICES = 4
 PROMPT_LENGTH = 8
-MEGATRON = {
-    "embedding/embeddings": ["devices", None],
-    "(query|key|value)/kernel": [None, "devices", None],
-    "attention_output/kernel": ["devices", None, None],
-    "intermediate_dense/kernel": [None, "devices"],
-    "output_dense/kernel": ["devices", None],
+PARALLELISMS = {
+    "tensor": (TENSOR_PARALLEL, None),
+    "fsdp": ("fsdp", "devices"),
+    "data": ({}, "devices"),
 }
-PARALLELISMS = {"tensor": (MEGATRON, None), "fsdp": ("fsdp", "devices"), "data": ({}, "devices")}
 
 
 def load(name: str) -> keras.Model:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import layout
-from tf_dtensor_rewrite.collectives.exchange import Piece, Routing, everything
+from tf_dtensor_rewrite.collectives.routing import Piece, Routing, everything
 from tf_dtensor_rewrite.graph import Node
 
 MESH = dr.Mesh.abstract({"x": 3, "y": 2})

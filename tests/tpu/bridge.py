@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import attrs, tf_private
 from tf_dtensor_rewrite.graph.exporter import export_functions
-from tf_dtensor_rewrite.grappler_like.tpu.kernels import is_tpu_build
+from tf_dtensor_rewrite.graph.kernels import is_tpu_build
 
 HOST = "/job:localhost/replica:0/task:0"
 

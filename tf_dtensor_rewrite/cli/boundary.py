@@ -63,9 +63,7 @@ def block_of(whole: tf.Tensor, feed: Feed) -> tf.Tensor:
     if layout is None or not layout.axes:
         return whole
     extent = blocks.extents(layout, shape)[layout.mesh.devices.index(feed.device)]
-    block = tf.slice(whole, *extent)
-    missing = [[0, size - held] for size, held in zip(layout.local_shape(shape), extent.sizes)]
-    return tf.raw_ops.Pad(input=block, paddings=missing)
+    return blocks.pad(tf.slice(whole, *extent), extent.sizes, layout.local_shape(shape))
 
 
 def _part(b: Builder, whole: Value, layout: Layout | None, device: str) -> Value:

@@ -14,9 +14,9 @@ from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Graph
+from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, pinned_layout
 from tf_dtensor_rewrite.graph.exporter import export_graph
 from tf_dtensor_rewrite.grappler_like import pipeline
-from tf_dtensor_rewrite.grappler_like.assign_meshes import ANNOTATIONS, pinned_layout
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program, warn_of_large_gathers
 

@@ -11,10 +11,10 @@ from google.protobuf import message, text_format
 from tf_dtensor_rewrite.cli.boundary import block_of
 from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Rewrite, Runner, Source, sources_of
 from tf_dtensor_rewrite.graph import Builder, Node, Value
+from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.exporter import export_graph
 from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.graph.tf_private import GraphDef
-from tf_dtensor_rewrite.grappler_like.assign_meshes import ANNOTATIONS
 
 _IS_TEXT = {".pb": False, ".pbtxt": True, ".txtpb": True, ".textproto": True, ".txt": True}
 

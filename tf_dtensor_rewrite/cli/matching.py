@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tf_dtensor_rewrite.cli.model import Source
 from tf_dtensor_rewrite.cli.syntax import LayoutFlag
 from tf_dtensor_rewrite.errors import LayoutError
-from tf_dtensor_rewrite.graph.inference import merge_shapes
+from tf_dtensor_rewrite.graph.shapes import merge_shapes
 from tf_dtensor_rewrite.layouts import Layout, Shape
 
 

@@ -15,6 +15,7 @@ from tf_dtensor_rewrite.cli.gist import gist
 from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Rewrite, Runner, Source, sources_of
 from tf_dtensor_rewrite.errors import suggestion
 from tf_dtensor_rewrite.graph import Value, inference, ops, tf_private
+from tf_dtensor_rewrite.graph.shapes import shape_of
 
 
 class SavedModel:
@@ -88,7 +89,7 @@ class SavedModel:
             )
             if saved.HasField("variable"):
                 value.content = tf.as_dtype(saved.variable.dtype)
-                value.shape = inference.shape_of(tf.TensorShape(saved.variable.shape))
+                value.shape = shape_of(tf.TensorShape(saved.variable.shape))
                 self._sources[index] = Source(saved.variable.name or "Variable", "variable", value)
             else:
                 self._sources[index] = Source("captured", "capture", value)

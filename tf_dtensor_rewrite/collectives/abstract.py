@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_dtensor_rewrite.collectives.exchange import Routing
+from tf_dtensor_rewrite.collectives.routing import Routing
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.graph.ir import item_size
 from tf_dtensor_rewrite.graph.ops import EXCHANGE

@@ -16,7 +16,8 @@ from tf_dtensor_rewrite.collectives.abstract import (
     REDUCE_SCATTER,
 )
 from tf_dtensor_rewrite.collectives.block import Block, block_index, identity, resize
-from tf_dtensor_rewrite.collectives.exchange import Routing, exchange
+from tf_dtensor_rewrite.collectives.exchange import exchange
+from tf_dtensor_rewrite.collectives.routing import Routing
 from tf_dtensor_rewrite.graph import Builder
 from tf_dtensor_rewrite.graph.ops import EXCHANGE
 from tf_dtensor_rewrite.layouts import Axes, Layout, Shape, block_size

@@ -15,7 +15,7 @@ import numpy as np
 
 from tf_dtensor_rewrite.collectives import xla
 from tf_dtensor_rewrite.collectives.block import cut, filled, resize
-from tf_dtensor_rewrite.collectives.exchange import Piece, Routing
+from tf_dtensor_rewrite.collectives.routing import Piece, Routing
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 
 _LEAST_FILL = 0.75

@@ -94,6 +94,13 @@ class Builder:
             return value
         return self.Reshape(value, [-1 if size is None else size for size in shape])
 
+    def view(self, value: Value, shape: Sequence[int]) -> Value:
+        """As `reshape`, but straight from what the value is itself a view of."""
+        source = value.node.inputs[0] if value.node and value.node.op in ops.VIEWS else None
+        if source and source.is_static and value.shape != tuple(shape):
+            return self.view(source, shape)
+        return self.reshape(value, shape)
+
     def iota(self, size: int, dim: int = 0, rank: int = 1, dtype: tf.DType = tf.int32) -> Value:
         """0, 1, 2, ... along one dimension of a tensor that broadcasts along the others."""
         indices = self.Range(self.const(0, dtype), size, 1)

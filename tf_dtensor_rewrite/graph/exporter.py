@@ -10,18 +10,12 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import attrs as attr_values
 from tf_dtensor_rewrite.graph import ops
-from tf_dtensor_rewrite.graph.importer import (
-    ANNOTATION_OPS,
-    COPY,
-    COPY_LIKE,
-    NATIVE,
-    RELAYOUT,
-    region_attrs,
-)
+from tf_dtensor_rewrite.graph.annotations import spell_annotation
+from tf_dtensor_rewrite.graph.importer import region_attrs
 from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
 from tf_dtensor_rewrite.graph.ir import CALLS, LOOPS, Graph, Node, Value
+from tf_dtensor_rewrite.graph.shapes import tensor_shapes
 from tf_dtensor_rewrite.graph.tf_private import FunctionDef, GraphDef, NodeDef
-from tf_dtensor_rewrite.layouts import Layout
 
 _PRODUCER = tf.version.GRAPH_DEF_VERSION
 
@@ -104,7 +98,7 @@ class _Writer:
     ) -> None:
         attrs = node.attrs | _region_types(node) if node.regions else node.attrs
         attrs = attrs | _annotations(node) if self.annotate else attrs
-        op, attrs = _spelling(node, attrs)
+        op, attrs = spell_annotation(node, attrs)
         if "_class" in attrs:
             attrs = attrs | {"_class": self._colocations(attrs["_class"], names)}
         template, callees = _template(op, tuple(attrs.items()))
@@ -137,25 +131,6 @@ class _Writer:
                 for callee in (proto.op, *_callees(proto)):
                     self._keep(callee)
             self.functions[name] = self.opaque[name]
-
-
-def _spelling(node: Node, attrs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The op to write. An annotation becomes a marked Identity, which stock TensorFlow can run."""
-    if node.op not in ANNOTATION_OPS:
-        return node.op, attrs
-    if NATIVE in attrs:
-        return node.op, {name: value for name, value in attrs.items() if name != NATIVE}
-    private = {k: v for k, v in attrs.items() if k[0] == "_" and k != "_same_mesh"}
-    dtypes = tuple(value.dtype for value in node.inputs)
-    if len(dtypes) > 1:
-        if "_output_shapes" in private:
-            private["_output_shapes"] = _shapes([node.output, node.inputs[1]])
-        return "IdentityN", private | {"T": dtypes, COPY_LIKE: True}
-    layout = attrs.get("layout") or Layout.replicated(attrs["mesh"], node.output.rank)
-    return "Identity", private | {
-        "T": dtypes[0],
-        RELAYOUT if "_same_mesh" in attrs else COPY: layout,
-    }
 
 
 @functools.lru_cache(maxsize=1 << 13)
@@ -253,11 +228,7 @@ def _region_types(node: Node) -> dict[str, Any]:
     """The attributes of a call, a branch or a loop that only repeat its values' types."""
     inputs, outputs = (tuple(v.dtype for v in vs) for vs in (node.region_inputs, node.outputs))
     attrs: dict[str, Any] = {"T": inputs} if node.op in LOOPS else {"Tin": inputs, "Tout": outputs}
-    return attrs if node.op in CALLS else attrs | {"output_shapes": _shapes(node.outputs)}
-
-
-def _shapes(values: Sequence[Value]) -> tuple[tf.TensorShape, ...]:
-    return tuple(tf.TensorShape(None if value.is_handle else value.shape) for value in values)
+    return attrs if node.op in CALLS else attrs | {"output_shapes": tensor_shapes(node.outputs)}
 
 
 def _annotations(node: Node) -> dict[str, Any]:
@@ -267,7 +238,7 @@ def _annotations(node: Node) -> dict[str, Any]:
 
 def _type_attrs(values: Sequence[Value]) -> dict[str, Any]:
     attrs: dict[str, Any] = {}
-    shapes = _shapes(values)
+    shapes = tensor_shapes(values)
     if any(shape.rank is not None for shape in shapes):
         attrs["_output_shapes"] = shapes
     if len(values) == 1 and values[0].is_resource and values[0].content:

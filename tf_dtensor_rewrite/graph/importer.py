@@ -9,7 +9,10 @@ import tensorflow as tf
 from tf_dtensor_rewrite.errors import LayoutError, MeshError, UnsupportedError, suggestion
 from tf_dtensor_rewrite.graph import attrs as attr_values
 from tf_dtensor_rewrite.graph import ops
-from tf_dtensor_rewrite.graph.collection import collector_paused
+from tf_dtensor_rewrite.graph.annotations import (
+    read_annotation,
+)
+from tf_dtensor_rewrite.graph.collector import collector_paused
 from tf_dtensor_rewrite.graph.ir import BRANCHES, CALLS, LOOPS, Graph, Node, Origin, Value
 from tf_dtensor_rewrite.graph.shapes import merge_shapes, shape_of
 from tf_dtensor_rewrite.graph.tf_private import GraphDef, NodeDef
@@ -17,15 +20,6 @@ from tf_dtensor_rewrite.layouts import Layout, Mesh
 
 MAX_NESTING = 100
 
-RELAYOUT, COPY, COPY_LIKE = "_relayout", "_copy_to_mesh", "_copy_like"
-"""Attributes that mark an Identity as an annotation, so that stock TensorFlow can still run it."""
-
-NATIVE = "_native"
-"""Marks an annotation that came as one of DTensor's own ops, so that it is written back as one."""
-
-ANNOTATION_OPS = frozenset({"Relayout", "RelayoutLike", "CopyToMesh", "CopyToMeshGrad"})
-_LAYOUT_OPS = ("Relayout", "CopyToMesh", "DTensor")
-_LAYOUT_ATTRS = {"layout": Layout, "input_layout": Layout, "output_layout": Layout, "mesh": Mesh}
 
 Locator = Callable[[str, str], str]
 """Finds the source line of an op from its function's name (empty at the top) and its own."""
@@ -136,7 +130,7 @@ class _Reader:
             return self._direct_call(proto, origin, callers)
         try:
             attrs = attr_values.decode_all(op, proto.attr)
-            op = _read_annotation(op, attrs)
+            op = read_annotation(op, attrs)
             outputs = [Value(dtype, None) for dtype in ops.output_dtypes(op, attrs)]
             _read_types(outputs, attrs)
             mesh = attrs.pop("_mesh", None)
@@ -173,34 +167,6 @@ class _Reader:
 
 def _decode(protos: Any) -> dict[str, Any]:
     return {name: attr_values.decode(protos[name]) for name in sorted(protos)}
-
-
-def _read_annotation(op: str, attrs: dict[str, Any]) -> str:
-    """Turns a marked Identity into the op that it stands for, and parses layout strings."""
-    if RELAYOUT in attrs:
-        op, attrs["layout"], attrs["_same_mesh"] = "Relayout", attrs.pop(RELAYOUT), True
-    elif COPY in attrs:
-        op, attrs["layout"] = "Relayout", attrs.pop(COPY)
-    elif attrs.pop(COPY_LIKE, False):
-        op, attrs["T"] = "CopyToMeshGrad", attrs["T"][0]
-    elif op in ANNOTATION_OPS:
-        op, attrs[NATIVE] = _modernise(op, attrs), True
-    if op.startswith(_LAYOUT_OPS):
-        for name in (attr.name for attr in ops.op_def(op).attr if attr.name in _LAYOUT_ATTRS):
-            attrs[name] = _LAYOUT_ATTRS[name].from_string(attrs[name])  # type: ignore[attr-defined]
-    return op
-
-
-def _modernise(op: str, attrs: dict[str, Any]) -> str:
-    """Reads a CopyToMesh that names a layout, as older graphs do, as the Relayout that it is."""
-    attrs.pop("reference_layout", None)
-    if op != "CopyToMesh" or not (attrs.get("layout") or attrs.get("_layout")):
-        return op
-    layout = attrs.get("layout") or attrs["_layout"]
-    attrs["layout"] = layout if isinstance(layout, str) else layout[0]
-    attrs.pop("mesh", None)
-    attrs.pop("source_layout", None)
-    return "Relayout"
 
 
 def _read_types(outputs: list[Value], attrs: dict[str, Any]) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -154,6 +155,23 @@ class Node:
         """The operands that become the parameters of each region."""
         return self.inputs[1:] if self.op in BRANCHES else self.inputs
 
+    @property
+    def needs(self) -> list[Node]:
+        """The nodes that must run first: those that make its operands, and its controls."""
+        return [value.node for value in self.inputs if value.node] + list(self.controls)
+
+    def channels(self) -> list[Sequence[Value]]:
+        """The groups of its values that flow into one another, across its regions too."""
+        if not self.regions:
+            is_parallel = self.op == "IdentityN"
+            return (
+                [*zip(self.inputs, self.outputs)] if is_parallel else [self.inputs + self.outputs]
+            )
+        entering = [self.region_inputs, *(region.params for region in self.regions)]
+        if self.op in LOOPS:
+            return [*zip(*entering, self.regions[1].results, self.outputs)]
+        return [*zip(*entering), *zip(self.outputs, *(region.results for region in self.regions))]
+
     def __repr__(self) -> str:
         return f"{self.outputs} = {self.op}{self.inputs}"
 
@@ -197,6 +215,12 @@ class Graph:
             for value in node.inputs:
                 users.setdefault(value, []).append(node)
         return users
+
+    def uses(self) -> collections.Counter[Value]:
+        """How many operands and results each value fills."""
+        return collections.Counter(
+            [*(v for node in self.nodes for v in node.inputs), *self.results]
+        )
 
     def copy(self) -> Graph:
         """A graph that can be rewritten without changing this one."""

@@ -26,6 +26,9 @@ _OWN_OPS = {
 READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
 """Ops that look at a variable without changing it."""
 
+VIEWS = frozenset({"Reshape", "ExpandDims", "Squeeze"})
+"""Ops that give their first operand another shape, and move nothing."""
+
 PRODUCTS = frozenset({"MatMul", "BatchMatMulV2", "Einsum"})
 
 MEETINGS = ("Collective", "Send", "Recv")

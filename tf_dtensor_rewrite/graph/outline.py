@@ -116,8 +116,8 @@ def _in_order(nodes: list[Node]) -> list[Node]:
     missing = [0] * len(nodes)
     waiting: list[list[int]] = [[] for _ in nodes]
     for index, node in enumerate(nodes):
-        for need in {*(value.node for value in node.inputs), *node.controls}:
-            if need is not None and not need.op.endswith("NextIteration"):
+        for need in set(node.needs):
+            if not need.op.endswith("NextIteration"):
                 missing[index] += 1
                 waiting[place[need]].append(index)
     ready = [index for index, count in enumerate(missing) if not count]

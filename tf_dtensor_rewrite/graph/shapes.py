@@ -1,7 +1,10 @@
 """Combines shapes that are only partly known."""
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
+from tf_dtensor_rewrite.graph.ir import Value
 from tf_dtensor_rewrite.layouts import Shape
 
 
@@ -26,3 +29,7 @@ def shape_of(shape: tf.TensorShape) -> Shape | None:
 def are_compatible(first: Shape | None, second: Shape | None) -> bool:
     """Whether one tensor could have both shapes."""
     return merge_shapes(first, second) == merge_shapes(second, first)
+
+
+def tensor_shapes(values: Sequence[Value]) -> tuple[tf.TensorShape, ...]:
+    return tuple(tf.TensorShape(None if value.is_handle else value.shape) for value in values)

@@ -4,21 +4,15 @@ An op runs where its operands lie. What depends on no sharded value (a constant,
 a plain variable) is free: it goes to the mesh of its first user, and any other mesh may read it.
 """
 
-import collections
 import itertools
-from collections.abc import Iterable, Sequence
-
-import tensorflow as tf
+from collections.abc import Iterable
 
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
+from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES, pinned_layout
+from tf_dtensor_rewrite.graph.components import container_families
 from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.layouts import Layout, Mesh
-
-LIKES = frozenset({"RelayoutLike", "CopyToMeshGrad"})
-"""Ops that give their first operand the mesh and the layout of their second."""
-
-ANNOTATIONS = LIKES | {"Relayout", "CopyToMesh"}
 
 _Meshes = dict[Value, Mesh]
 
@@ -41,13 +35,6 @@ def assign_meshes(graph: Graph, default: Mesh | None = None) -> Graph:
     return graph
 
 
-def pinned_layout(node: Node) -> Layout | None:
-    """The layout that an annotation asks for, if it names one."""
-    if "layout" in node.attrs:
-        return node.attrs["layout"]
-    return Layout.replicated(node.attrs["mesh"], node.output.rank) if "mesh" in node.attrs else None
-
-
 def _bind(graph: Graph, bound: _Meshes) -> None:
     """Follows the meshes of sharded values forwards."""
     for node in graph.nodes:
@@ -60,9 +47,7 @@ def _bind(graph: Graph, bound: _Meshes) -> None:
             continue
         # A GraphDef may say where an op runs, in its `_mesh` or its `_layout`.
         stated = [node.mesh, *(value.layout.mesh for value in node.outputs if value.layout)]
-        if (
-            node.op in LIKES
-        ):  # What is like a free value is free, as a plain variable's gradient is.
+        if node.op in LIKES:  # What is like a free value is free, as a plain variable's gradient.
             meshes = [meshes[1] or next(filter(None, stated), None)]
         elif node.op in ANNOTATIONS and (layout := pinned_layout(node)):
             meshes = [*meshes, layout.mesh] if node.attrs.get("_same_mesh") else [layout.mesh]
@@ -102,31 +87,10 @@ def _common(node: Node, meshes: list[Mesh | None]) -> Mesh | None:
 
 def _variant_meshes(graph: Graph, bound: _Meshes, default: Mesh) -> _Meshes:
     """A mesh for each tensor list or optional. It cannot be sent, so its versions share one."""
-    linked: dict[Value, list[Value]] = collections.defaultdict(list)
-    for node in graph.walk():
-        for values in _ports(node):
-            variants = [value for value in values if value.dtype is tf.variant]
-            for value in variants:
-                linked[value] += variants
     meshes: _Meshes = {}
-    for start in sorted(linked, key=lambda value: value not in bound):
-        stack = [start]
-        while stack:
-            if (value := stack.pop()) not in meshes:
-                meshes[value] = bound.get(start, default)
-                stack += linked[value]
+    for family in container_families(graph):
+        meshes |= dict.fromkeys(family, next(filter(None, map(bound.get, family)), default))
     return meshes
-
-
-def _ports(node: Node) -> Iterable[Sequence[Value]]:
-    """The sets of a node's values that belong together."""
-    if not node.regions:
-        is_parallel = node.op == "IdentityN"
-        return zip(node.inputs, node.outputs) if is_parallel else [node.inputs + node.outputs]
-    entries = [node.region_inputs, *(region.params for region in node.regions)]
-    if node.op in LOOPS:
-        return zip(*entries, node.regions[1].results, node.outputs)
-    return [*zip(*entries), *zip(node.outputs, *(region.results for region in node.regions))]
 
 
 def _settle(graph: Graph, meshes: _Meshes, default: Mesh, wanted: _Meshes) -> None:

@@ -63,7 +63,7 @@ def by_mesh(graph: Graph) -> Iterable[list[Node]]:
     clusters: dict[object, list[Node]] = collections.defaultdict(list)
     places = {n: (n.mesh, n.device) for n in graph.nodes if _is_movable(n) and not effect(n)}
     for node in graph.nodes:
-        needs = [need for need in _needs(node) if need in stages]
+        needs = [need for need in node.needs if need in stages]
         gaps = [stages[n] + (n not in places or places[n] != places.get(node)) for n in needs]
         stages[node] = max(gaps, default=0)
         if node.mesh and node in places:
@@ -88,7 +88,7 @@ class _Selection:
         self.taken: dict[Node, list[Node]] = {}
         self.successors: dict[Node, list[Node]] = collections.defaultdict(list)
         for node in graph.nodes:
-            for need in _needs(node):
+            for need in node.needs:
                 self.successors[need].append(node)
 
     def choose(self, proposals: Iterable[Sequence[Node]]) -> list[list[Node]]:
@@ -124,10 +124,6 @@ class _Selection:
                 seen.update(group)
                 stack += [after for member in group for after in self.successors[member]]
         return False
-
-
-def _needs(node: Node) -> list[Node]:
-    return [value.node for value in node.inputs if value.node] + list(node.controls)
 
 
 def _is_sound(cluster: list[Node]) -> bool:

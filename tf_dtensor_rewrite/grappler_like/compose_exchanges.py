@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tf_dtensor_rewrite.collectives.abstract import ALL_GATHER, ALL_SCATTER, ALL_TO_ALL
-from tf_dtensor_rewrite.collectives.exchange import Piece, Routing, span
+from tf_dtensor_rewrite.collectives.routing import Piece, Routing, span
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.ops import EXCHANGE
 from tf_dtensor_rewrite.layouts import Layout

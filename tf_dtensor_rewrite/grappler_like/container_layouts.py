@@ -5,19 +5,14 @@ family, and every tensor of one type that enters or leaves the family does so in
 may be several types: the branches of an If save unrelated tensors for its gradient in one output.
 """
 
-import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Graph, Node, Value
-from tf_dtensor_rewrite.graph.containers import (
-    access_of,
-    element_of,
-    is_container_op,
-)
-from tf_dtensor_rewrite.graph.ir import LOOPS
+from tf_dtensor_rewrite.graph.components import container_families
+from tf_dtensor_rewrite.graph.containers import access_of, element_of, is_container_op
 from tf_dtensor_rewrite.graph.shapes import are_compatible, common_shape
 from tf_dtensor_rewrite.grappler_like.layout_lattice import fitted, merged
 from tf_dtensor_rewrite.layouts import Layout
@@ -28,7 +23,7 @@ ELEMENTS, ELEMENT_SHAPE = "_elements", "_element_shape"
 
 @dataclasses.dataclass
 class _Family:
-    containers: list[Value] = dataclasses.field(default_factory=list)
+    containers: list[Value]
     nodes: list[Node] = dataclasses.field(default_factory=list)
 
 
@@ -138,40 +133,13 @@ def _is_understood(node: Node) -> bool:
 
 def _families(graph: Graph) -> list[_Family]:
     """The connected containers. They lose their shapes, which only inference had a use for."""
-    parents: dict[Value, Value] = {}
-
-    def root(value: Value) -> Value:
-        while parents.setdefault(value, value) is not value:
-            parents[value] = parents[parents[value]]
-            value = parents[value]
-        return value
-
-    touching = []
-    for node in graph.walk():
-        for values in _connections(node):
-            containers = [value for value in values if value.dtype is tf.variant]
-            for container in containers:
-                parents[root(container)] = root(containers[0])
-            if containers and not node.regions:
-                touching.append((node, containers[0]))
-    families: dict[Value, _Family] = collections.defaultdict(_Family)
-    for container in list(parents):
-        families[root(container)].containers.append(container)
+    families = [_Family(containers) for containers in container_families(graph)]
+    owners = {container: family for family in families for container in family.containers}
+    for container in owners:
         container.shape = container.content = container.partial = None
         container.layout = container.layout and Layout.replicated(container.layout.mesh, 0)
-    for node, container in touching:
-        families[root(container)].nodes.append(node)
-    return list(families.values())
-
-
-def _connections(node: Node) -> Iterator[Sequence[Value]]:
-    """Groups of a node's values that, if they are containers, hold the same elements."""
-    if not node.regions:
-        yield (*node.inputs, *node.outputs)
-        return
-    entering = [node.region_inputs, *(region.params for region in node.regions)]
-    if node.op in LOOPS:
-        yield from zip(*entering, node.regions[1].results, node.outputs)
-    else:
-        yield from zip(*entering)
-        yield from zip(node.outputs, *(region.results for region in node.regions))
+    for node in graph.walk() if owners else ():
+        for channel in () if node.regions else node.channels():
+            if family := next(filter(None, map(owners.get, channel)), None):
+                family.nodes.append(node)
+    return families

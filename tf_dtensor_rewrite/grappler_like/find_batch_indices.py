@@ -16,11 +16,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
-from tf_dtensor_rewrite.graph.ops import COMPILED
+from tf_dtensor_rewrite.graph.ops import COMPILED, VIEWS
 from tf_dtensor_rewrite.rules.segments import BY_EXAMPLE
 
 _MATCHED = ("TopKV2", "GatherV2", "GatherNd", "ScatterNd", "UnsortedSegmentSum")
-_VIEWS = ("Reshape", "ExpandDims", "Squeeze")
 _MOST_INDICES = 1 << 24
 _COUNTING: dict[str, Callable[..., Any]] = {
     "Range": np.arange,
@@ -130,7 +129,7 @@ def _counted(value: Value) -> np.ndarray | None:
         return value.const
     if not value.is_static or value.size > _MOST_INDICES or value.dtype not in (tf.int32, tf.int64):
         return None
-    is_view = node.op in (*_VIEWS, "Cast") or (node.op == "Pack" and len(node.inputs) == 1)
+    is_view = node.op in (*VIEWS, "Cast") or (node.op == "Pack" and len(node.inputs) == 1)
     if not is_view and node.op not in _COUNTING:
         return None
     operands: list[Any] = [_counted(operand) for operand in node.inputs[: 1 if is_view else None]]
@@ -141,6 +140,6 @@ def _counted(value: Value) -> np.ndarray | None:
 
 
 def _unviewed(value: Value) -> Value:
-    while value.node and value.node.op in _VIEWS:
+    while value.node and value.node.op in VIEWS:
         value = value.node.inputs[0]
     return value

@@ -12,10 +12,11 @@ import dataclasses
 from collections.abc import Mapping
 
 from tf_dtensor_rewrite.graph import Graph, Node
+from tf_dtensor_rewrite.graph.components import components
+from tf_dtensor_rewrite.graph.kernels import is_tpu_build
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.graph.outline import outline
 from tf_dtensor_rewrite.grappler_like.fusion_policy import WRITES, family, is_worthwhile
-from tf_dtensor_rewrite.grappler_like.tpu.kernels import is_tpu_build
 
 
 def fuse(graph: Graph) -> Graph:
@@ -27,12 +28,8 @@ def fuse(graph: Graph) -> Graph:
     nodes = [node for node in graph.nodes if node.op != "Const"]
     kinds = {node: (node.device, kind) for node in nodes if (kind := family(node))}
     clusters = list(filter(is_worthwhile, _connected(kinds, _stages(nodes, kinds))))
-    _update_in_place(graph, clusters)
+    _read_inside(graph, clusters)
     return outline(graph, clusters, compiled=True) if clusters else graph
-
-
-def _needs(node: Node) -> list[Node]:
-    return [v.node for v in node.inputs if v.node and v.node.op != "Const"] + list(node.controls)
 
 
 def _stages(nodes: list[Node], kinds: Mapping[Node, object]) -> dict[Node, int]:
@@ -45,7 +42,7 @@ def _stages(nodes: list[Node], kinds: Mapping[Node, object]) -> dict[Node, int]:
     latest = 0  # No meeting may come to wait for a later one, or the devices could deadlock.
     for node in nodes:
         stage = 0
-        for need in _needs(node):
+        for need in (need for need in node.needs if need.op != "Const"):
             users[need].append(node)
             stage = max(
                 stage, (latest if need in meetings else stages.get(need, 0)) + gap(need, node)
@@ -66,24 +63,16 @@ def _shrinks(node: Node) -> bool:
 
 def _connected(kinds: Mapping[Node, object], stages: Mapping[Node, int]) -> list[list[Node]]:
     """The sets of nodes that edges within one stage join. Such edges stay within one kind."""
-    parent = {node: node for node in kinds}
-
-    def root(node: Node) -> Node:
-        while parent[node] is not node:
-            parent[node] = node = parent[parent[node]]
-        return node
-
-    for node in kinds:
-        for need in _needs(node):
-            if stages.get(need) == stages[node] and need in kinds:
-                parent[root(need)] = root(node)
-    clusters = collections.defaultdict(list)
-    for node in kinds:
-        clusters[root(node)].append(node)
-    return list(clusters.values())
+    edges = (
+        (need, node)
+        for node in kinds
+        for need in node.needs
+        if need in kinds and stages[need] == stages[node]
+    )
+    return components([*zip(kinds), *edges])
 
 
-def _update_in_place(graph: Graph, clusters: list[list[Node]]) -> None:
+def _read_inside(graph: Graph, clusters: list[list[Node]]) -> None:
     """Has a cluster that writes a variable read it too, so that XLA can reuse its buffer."""
     place = {node: index for index, node in enumerate(graph.nodes)}
     twins: dict[Node, Node] = {}

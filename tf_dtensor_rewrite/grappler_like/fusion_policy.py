@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Node
-from tf_dtensor_rewrite.graph.ops import PRODUCTS
+from tf_dtensor_rewrite.graph.ops import PRODUCTS, VIEWS
 
 # These give TensorFlow's answers on NaN and the infinities too. Left out because they do not:
 # Max, Min, Maximum, Minimum and the gradients of Relu, Sqrt, Rsqrt and Reciprocal. A gather would
@@ -23,7 +23,6 @@ ELEMENTWISE = frozenset(
     TanhGrad""".split()
 )
 WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
-_VIEWS = frozenset({"Reshape", "ExpandDims", "Squeeze"})
 
 # For each other op, the operands that XLA needs as constants.
 _CONSTANTS = (
@@ -82,7 +81,7 @@ def is_worthwhile(cluster: Sequence[Node]) -> bool:
     if ELEMENTWISE.isdisjoint(node.op for node in cluster):
         return False  # XLA moves data item by item, where TensorFlow copies whole runs.
     # Each op that makes a tensor but the last saves writing it out and reading it back.
-    made = [node.output.nbytes for node in cluster if node.outputs and node.op not in _VIEWS]
+    made = [node.output.nbytes for node in cluster if node.outputs and node.op not in VIEWS]
     made += [node.inputs[1].nbytes for node in cluster if node.op in WRITES[1:]]
     return sum(made) - max(made, default=0) >= _MIN_SAVED_BYTES
 

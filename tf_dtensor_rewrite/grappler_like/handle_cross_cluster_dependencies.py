@@ -14,14 +14,9 @@ from collections.abc import Sequence
 from tf_dtensor_rewrite.collectives.local import LocalBackend
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
-from tf_dtensor_rewrite.graph.importer import NATIVE
+from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES, NATIVE, pinned_layout
 from tf_dtensor_rewrite.graph.ops import effect
-from tf_dtensor_rewrite.grappler_like.assign_meshes import (
-    ANNOTATIONS,
-    LIKES,
-    assign_meshes,
-    pinned_layout,
-)
+from tf_dtensor_rewrite.grappler_like.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 
 
@@ -160,6 +155,6 @@ def _remove_unused(graph: Graph, candidates: set[Node]) -> Graph:
     for node in reversed(graph.nodes):
         if node in needed or node not in candidates:
             kept.append(node)
-            needed.update(node.controls, (value.node for value in node.inputs))
+            needed.update(node.needs)
     graph.nodes = kept[::-1]
     return graph

@@ -13,6 +13,7 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.ops import COMPILED
 from tf_dtensor_rewrite.graph.shapes import merge_shapes
+from tf_dtensor_rewrite.grappler_like.order_effects import without_edges
 from tf_dtensor_rewrite.grappler_like.xla_meaning import MUST_COMPILE, keep_xla_meaning
 
 _COPIES = frozenset(
@@ -25,13 +26,11 @@ _KEPT = frozenset({"_same_mesh", "_kernel", COMPILED})
 
 
 def inline_calls(graph: Graph) -> Graph:
-    graph.targets = []
-    for node in graph.walk():
-        node.controls = ()
+    for node in without_edges(graph).walk():
         for region in node.regions:
             if region.attrs.get(MUST_COMPILE):
                 node.attrs = node.attrs | {MUST_COMPILE: True}
-            region.targets, region.attrs = [], {}
+            region.attrs = {}
     return rewrite_nodes(graph, _visit)
 
 

@@ -12,8 +12,9 @@ from collections.abc import Hashable, Sequence
 
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.collectives.block import cut
-from tf_dtensor_rewrite.collectives.exchange import Piece, Routing, assemble, everything
+from tf_dtensor_rewrite.collectives.exchange import assemble
 from tf_dtensor_rewrite.collectives.local import Group, LocalBackend, PerDevice
+from tf_dtensor_rewrite.collectives.routing import Piece, Routing, everything
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import BRANCHES
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX, EXCHANGE, Effect, effect
@@ -51,13 +52,8 @@ def ports(value: Value, backend: LocalBackend) -> list[str]:
 def _holders(layout: Layout | None, shared: bool) -> dict[str, str]:
     if layout is None:
         return {HOST: HOST}
-    devices = _local_devices(layout.mesh)
+    devices = layout.mesh.local_devices
     return {d: devices[first] if shared else d for d, first in zip(devices, layout.first_holders())}
-
-
-@functools.lru_cache(maxsize=64)
-def _local_devices(mesh: Mesh) -> list[str]:
-    return [mesh.devices[index] for index in mesh.local]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -97,14 +93,14 @@ class _Unroller:
         elif node.op == BLOCK_INDEX:
             places = _places(node.mesh, node.attrs["_axes"])
             index = functools.cache(self.b.const)
-            self.copies[node.output] = {d: index(places[d]) for d in _local_devices(node.mesh)}
+            self.copies[node.output] = {d: index(places[d]) for d in node.mesh.local_devices}
         elif node.op in abstract.KINDS:
             self.copies[node.output] = self.collective(node, node.mesh)
         else:
             self.compute(node, node.mesh)
 
     def compute(self, node: Node, mesh: Mesh) -> None:
-        devices, shares = _local_devices(mesh), self.backend.shares_replicas
+        devices, shares = mesh.local_devices, self.backend.shares_replicas
         layout = node.output.layout if node.outputs else None
         axes = layout.axes + layout.pending if layout else ()
         blocks = _places(mesh, node.attrs["_axes"] if node.op == abstract.ALL_SCATTER else axes)
@@ -142,7 +138,7 @@ class _Unroller:
     def collective(self, node: Node, mesh: Mesh) -> PerDevice:
         lower = getattr(self.backend, abstract.KINDS[node.op])
         args = [node.attrs[name] for name in ("_join", "_split") if name in node.attrs]
-        local = set(_local_devices(mesh))
+        local = set(mesh.local_devices)
         made: dict[Hashable, list[Value | None]] = {}
         results: dict[str, Value] = {}
         for members in mesh.groups(node.attrs["_axes"]).tolist():

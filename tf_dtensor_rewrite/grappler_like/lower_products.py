@@ -7,7 +7,7 @@ The kernel of Einsum does the same in each call, but cannot choose the order or 
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
@@ -35,16 +35,16 @@ def lower_products(graph: Graph) -> Graph:
         is_transposed = bool(rows and columns) and x.term == batch + columns + rows
         dims = (*batch, columns, rows) if is_transposed else (*batch, rows, columns)
         if (x, dims) not in views:
-            views[x, dims] = _reshaped(b, _ordered(b, x, "".join(dims)), _sizes(x, dims))
+            views[x, dims] = b.view(_ordered(b, x, "".join(dims)), _sizes(x, dims))
         return views[x, dims], is_transposed
 
     def visit(b: Builder, node: Node) -> list[Value] | None:
-        if node.op == "Reshape" and node.output.is_static and node.output not in results:
-            return [_reshaped(b, node.inputs[0], node.output.sizes)]
+        if _is_second_reshape(node) and node.output not in results:  # A result needs its layout.
+            return [b.view(node.inputs[0], node.output.sizes)]
         if node.op not in PRODUCTS or not (found := _operands(node)):
             return None
         left, right, result = found
-        if _had_better_swap(left, right, result):
+        if _is_lopsided(left, right, result):
             left, right = right, left
         batch = _among(result.term, left.term, right.term)
         rows, columns = (_without(_among(x.term, result.term), batch) for x in (left, right))
@@ -66,6 +66,11 @@ def lower_products(graph: Graph) -> Graph:
     return rewrite_nodes(graph, visit, regions=False)
 
 
+def _is_second_reshape(node: Node) -> bool:
+    maker = node.inputs[0].node if node.op == "Reshape" else None
+    return maker is not None and maker.op == "Reshape" and node.is_dense_on_cpu
+
+
 def _operands(node: Node) -> list[_Operand] | None:
     """The two factors and the result, unless a dimension is broadcast, repeated or summed alone."""
     values = [*node.inputs, node.output]
@@ -79,26 +84,17 @@ def _operands(node: Node) -> list[_Operand] | None:
     return list(map(_Operand, values, terms)) if is_product else None
 
 
-def _had_better_swap(left: _Operand, right: _Operand, result: _Operand) -> bool:
-    is_transposed = _among(left.term[-1:], _without(result.term, right.term))
+def _is_lopsided(left: _Operand, right: _Operand, result: _Operand) -> bool:
+    """The kernels are slow to pack a transposed left operand, so it should be the small one."""
+    is_transposed = bool(_among(left.term[-1:], _without(result.term, right.term)))
     others = max(right.value.size, result.value.size)
-    if is_transposed and left.value.size >= max(_LARGE_OPERAND, 4 * others):
-        return True  # The kernels are slow to pack a transposed left operand.
-    free = _without(result.term, _among(left.term, right.term))
-    return free[:1] not in left.term  # The result then needs no transpose.
+    return is_transposed and left.value.size >= max(_LARGE_OPERAND, 4 * others)
 
 
 def _sizes(x: _Operand, dims: Iterable[str]) -> list[int]:
     """The size of each dimension that some letters make together."""
     sizes = dict(zip(x.term, x.value.sizes))
     return [math.prod(sizes[letter] for letter in dim) for dim in dims]
-
-
-def _reshaped(b: Builder, value: Value, shape: Sequence[int]) -> Value:
-    """One op for a whole chain of reshapes."""
-    return b.reshape(
-        value.node.inputs[0] if value.node and value.node.op == "Reshape" else value, shape
-    )
 
 
 def _ordered(b: Builder, x: _Operand, term: str) -> Value:

@@ -9,7 +9,7 @@ from tf_dtensor_rewrite.collectives.xla import XlaBackend
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Graph
-from tf_dtensor_rewrite.graph.collection import collector_paused
+from tf_dtensor_rewrite.graph.collector import collector_paused
 from tf_dtensor_rewrite.grappler_like import tpu
 from tf_dtensor_rewrite.grappler_like.bucket_reductions import bucket_reductions
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy

@@ -5,15 +5,12 @@
 A host cannot reach into a GPU's variable, so such an op works on a copy, which is written back.
 """
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, tf_private
-from tf_dtensor_rewrite.graph import attrs as attr_values
-from tf_dtensor_rewrite.graph.builder import rewrite_nodes
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, kernels, rewrite_nodes, tf_private
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.layouts.devices import host_of, is_gpu
 
@@ -25,24 +22,7 @@ def place_on_host(graph: Graph) -> Graph:
 
 def has_gpu_kernel(op: str, attrs: Mapping[str, Any]) -> bool:
     """Whether the installed TensorFlow can run the op with these attributes on a GPU."""
-    attrs = attr_values.defaults(op) | dict(attrs)
-    return any(
-        all(_as_set(attrs.get(name)) <= allowed for name, allowed in constraints.items())
-        for constraints in _gpu_kernels(op)
-    )
-
-
-@functools.cache
-def _gpu_kernels(op: str) -> list[dict[str, set[Any]]]:
-    return [
-        {c.name: _as_set(attr_values.decode(c.allowed_values)) for c in kernel.constraint}
-        for kernel in tf_private.kernels_of(op)
-        if kernel.device_type in ("GPU", "DEFAULT") and not kernel.label
-    ]
-
-
-def _as_set(attr: Any) -> set[Any]:
-    return set(attr) if isinstance(attr, tuple) else {attr}
+    return not all(kernels.misfits(op, attrs, "GPU", "DEFAULT"))
 
 
 def _place(b: Builder, node: Node) -> Sequence[Value] | None:

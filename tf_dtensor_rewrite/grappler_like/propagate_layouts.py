@@ -13,10 +13,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from tf_dtensor_rewrite.graph import Graph, Node, Value
+from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES, pinned_layout
 from tf_dtensor_rewrite.graph.containers import is_container_op
 from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.graph.ops import COMPILED, is_stateless_random
-from tf_dtensor_rewrite.grappler_like.assign_meshes import ANNOTATIONS, LIKES, pinned_layout
 from tf_dtensor_rewrite.grappler_like.container_layouts import ContainerLayouts, operand_layouts
 from tf_dtensor_rewrite.grappler_like.layout_lattice import agreed, fitted, merged
 from tf_dtensor_rewrite.layouts import Layout

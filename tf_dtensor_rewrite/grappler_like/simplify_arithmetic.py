@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
+from tf_dtensor_rewrite.graph.ops import VIEWS
 
 _BROADCASTING = ("AddV2", "Sub", "Mul", "RealDiv", "Div", "DivNoNan", "Neg", "Cast")
 _FLAGS = {"MatMul": ("transpose_a", "transpose_b"), "BatchMatMulV2": ("adj_x", "adj_y")}
@@ -79,10 +80,8 @@ def _broadcast_later(b: Builder, node: Node) -> Value | None:
 
 
 def _reshape_once(b: Builder, node: Node) -> Value | None:
-    inner = _maker(node.inputs[0], "Reshape", "ExpandDims", "Squeeze")
-    if inner is None or not inner.inputs[0].is_static:
-        return None
-    return b.reshape(inner.inputs[0], node.output.sizes)
+    inner = _maker(node.inputs[0], *VIEWS)
+    return b.view(node.inputs[0], node.output.sizes) if inner else None
 
 
 def _matmul(b: Builder, node: Node) -> Value | None:

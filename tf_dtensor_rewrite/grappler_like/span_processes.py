@@ -11,7 +11,8 @@ import dataclasses
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.block import Block
-from tf_dtensor_rewrite.collectives.exchange import Routing, exchange
+from tf_dtensor_rewrite.collectives.exchange import exchange
+from tf_dtensor_rewrite.collectives.routing import Routing
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS
 from tf_dtensor_rewrite.graph.ops import Effect, effect

@@ -11,7 +11,7 @@ from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.tf_private import GraphDef
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.grappler_like.infer_shapes import infer_shapes
-from tf_dtensor_rewrite.grappler_like.order_effects import order_effects
+from tf_dtensor_rewrite.grappler_like.order_effects import order_effects, without_edges
 
 _CROSSINGS = "handle_cross_cluster_dependencies"
 
@@ -93,18 +93,9 @@ def _run(graph: Graph, names: Sequence[str], job: pipeline.Job) -> Graph:
         if name in _ON_EDGES and not has_edges:
             graph, has_edges = order_effects(graph), True
         elif name not in _ON_EDGES | _IN_PLACE:
-            graph, has_edges = _without_edges(graph), name == "order_effects"
+            graph, has_edges = without_edges(graph), name == "order_effects"
         graph = pipeline.run(graph, [name], job)
     return graph if has_edges else order_effects(graph)
-
-
-def _without_edges(graph: Graph) -> Graph:
-    graph.targets = []
-    for node in graph.nodes:
-        node.controls = ()
-        for region in node.regions:
-            _without_edges(region)
-    return graph
 
 
 def _check_is_assigned(graph: Graph, name: str) -> None:

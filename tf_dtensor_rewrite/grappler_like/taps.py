@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, attrs, rewrite_nodes
+from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.ops import Effect, effect
-from tf_dtensor_rewrite.grappler_like.assign_meshes import ANNOTATIONS
 from tf_dtensor_rewrite.layouts import Layout
 
 

@@ -3,8 +3,6 @@
 Assign(w, Sub(Read(w), d))      ->      AssignSub(w, d)
 """
 
-import collections
-
 from tf_dtensor_rewrite.graph import Graph, Value
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 
@@ -12,8 +10,7 @@ _IN_PLACE = {"AddV2": "AssignAddVariableOp", "Sub": "AssignSubVariableOp"}
 
 
 def update_in_place(graph: Graph) -> Graph:
-    uses = collections.Counter(value for node in graph.nodes for value in node.inputs)
-    uses.update(graph.results)
+    uses = graph.uses()
     current: dict[Value, Value] = {}  # What each variable holds, if it has been read.
     for node in graph.nodes:
         for region in node.regions:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from tf_dtensor_rewrite.config import Uneven
 from tf_dtensor_rewrite.errors import LayoutError
 from tf_dtensor_rewrite.graph import Graph, Node, Value
+from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.shapes import merge_shapes, shape_of
-from tf_dtensor_rewrite.grappler_like.assign_meshes import ANNOTATIONS
 from tf_dtensor_rewrite.layouts import Layout, Shape
 
 

@@ -99,7 +99,7 @@ class Mesh:
             [f"{axis}={size}" for axis, size in self.axes.items()],
             range(len(self.devices)),
             self.local,
-            [self.devices[index] for index in self.local],
+            self.local_devices,
         ]
         if len(self.local) < len(self.devices):
             parts.append(self.devices)
@@ -111,8 +111,12 @@ class Mesh:
         return tuple(i for i, device in enumerate(self.devices) if device_names.is_local(device))
 
     @functools.cached_property
+    def local_devices(self) -> tuple[str, ...]:
+        return tuple(self.devices[index] for index in self.local)
+
+    @functools.cached_property
     def device_type(self) -> str:
-        """ "CPU", "GPU" or "TPU"; empty for an abstract mesh."""
+        """One of "CPU", "GPU" and "TPU", or empty for an abstract mesh."""
         return tf.DeviceSpec.from_string(self.devices[0]).device_type if self.devices else ""
 
     @functools.cached_property

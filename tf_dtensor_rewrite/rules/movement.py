@@ -12,7 +12,8 @@ import numpy as np
 
 from tf_dtensor_rewrite.collectives import planner
 from tf_dtensor_rewrite.collectives.block import Block, positions
-from tf_dtensor_rewrite.collectives.exchange import Piece, everything, exchange
+from tf_dtensor_rewrite.collectives.exchange import exchange
+from tf_dtensor_rewrite.collectives.routing import Piece, everything
 from tf_dtensor_rewrite.graph import Node, Value
 from tf_dtensor_rewrite.layouts import Shape
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters

@@ -8,7 +8,8 @@ import operator
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.block import Block
-from tf_dtensor_rewrite.collectives.exchange import Piece, everything, exchange
+from tf_dtensor_rewrite.collectives.exchange import exchange
+from tf_dtensor_rewrite.collectives.routing import Piece, everything
 from tf_dtensor_rewrite.graph import Node, Value
 from tf_dtensor_rewrite.layouts import Layout, Shape
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters

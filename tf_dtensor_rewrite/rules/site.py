@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import block as blocks
 from tf_dtensor_rewrite.collectives.block import Block
-from tf_dtensor_rewrite.collectives.exchange import Piece, everything, exchange
+from tf_dtensor_rewrite.collectives.exchange import exchange
+from tf_dtensor_rewrite.collectives.routing import Piece, everything
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
 from tf_dtensor_rewrite.layouts.layout import block_size

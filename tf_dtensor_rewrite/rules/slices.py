@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.block import Block, strided_bounds
-from tf_dtensor_rewrite.collectives.exchange import Box, Piece, everything, exchange
+from tf_dtensor_rewrite.collectives.exchange import exchange
+from tf_dtensor_rewrite.collectives.routing import Box, Piece, everything
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.graph.selection import Selection, known_entries, select
 from tf_dtensor_rewrite.layouts import Layout

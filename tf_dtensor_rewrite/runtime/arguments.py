@@ -1,13 +1,13 @@
-"""Takes a call's arguments apart into tensors and a key, and puts nests together again, quickly."""
+"""Takes a call's arguments apart into tensors and a key, quickly."""
 
-import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph.tf_private import EagerTensor
+from tf_dtensor_rewrite.runtime.nests import is_composite, leaves_of
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 
 _PRIMITIVES = frozenset({int, bool, str, bytes, type(None)})
@@ -60,7 +60,7 @@ class Arguments:
                 self.has_specs |= kind is TensorSpec or kind is tf.TensorSpec
                 parts.append(item.key if kind is TensorSpec else (item.dtype, item.shape))
                 self.tensors.append(item)
-            elif (children := _children(item)) is not None:
+            elif (children := leaves_of(item)) is not None:
                 parts.append((kind, len(children), _names(item)))
                 self._read(children, parts)
             else:
@@ -80,19 +80,8 @@ class Arguments:
         return _substitute(self.nest, iter(tensors))
 
 
-def _is_composite(item: Any) -> bool:
-    return isinstance(item, tf.__internal__.CompositeTensor) and not isinstance(item, tf.Variable)
-
-
-def _children(item: Any) -> list[Any] | None:
-    """The leaves of a less common container, such as a named tuple or an IndexedSlices."""
-    if _is_composite(item):
-        return tf.nest.flatten(item, expand_composites=True)
-    return tf.nest.flatten(item) if tf.nest.is_nested(item) else None
-
-
 def _names(item: Any) -> Hashable:
-    if _is_composite(item):
+    if is_composite(item):
         return item._type_spec
     return repr(tf.nest.map_structure(lambda _: None, item))
 
@@ -105,10 +94,10 @@ def _substitute(item: Any, tensors: Iterator[Any]) -> Any:
         return {name: _substitute(child, tensors) for name, child in item.items()}
     if isinstance(item, _TENSORS):
         return next(tensors)
-    if (children := _children(item)) is None:
+    if (children := leaves_of(item)) is None:
         return item
     leaves = [_substitute(child, tensors) for child in children]
-    return tf.nest.pack_sequence_as(item, leaves, expand_composites=_is_composite(item))
+    return tf.nest.pack_sequence_as(item, leaves, expand_composites=is_composite(item))
 
 
 def tensor_paths(item: Any, path: str = "") -> Iterator[str]:
@@ -120,40 +109,6 @@ def tensor_paths(item: Any, path: str = "") -> Iterator[str]:
             yield from tensor_paths(child, f"{path}/{name}")
     else:
         for index, child in enumerate(
-            item if type(item) in (list, tuple) else _children(item) or ()
+            item if type(item) in (list, tuple) else leaves_of(item) or ()
         ):
             yield from tensor_paths(child, f"{path}/{index}")
-
-
-def packer(structure: Any) -> Callable[[Sequence[Any]], Any]:
-    """A function that puts values in place of a nest's tensors, given in tf.nest's order."""
-    leaves = [x for x in tf.nest.flatten(structure, expand_composites=True) if x is not None]
-    return _packer(structure, iter(range(len(leaves))))
-
-
-def _packer(item: Any, places: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
-    kind = type(item)
-    if item is None:
-        return lambda values: None
-    if kind is list or kind is tuple:
-        if item and all(isinstance(child, tf.Tensor) for child in item):
-            run = [next(places) for _ in item]
-            return lambda values: kind(values[run[0] : run[-1] + 1])
-        parts = [_packer(child, places) for child in item]
-        return lambda values: kind([part(values) for part in parts])
-    if kind is dict:
-        named = {name: _packer(item[name], places) for name in sorted(item)}
-        order = list(item)
-        return lambda values: {name: named[name](values) for name in order}
-    if isinstance(item, tf.Tensor):
-        return operator.itemgetter(next(places))
-    parts = [_packer(child, places) for child in _children(item) or ()]
-    is_whole = _is_composite(item) and not isinstance(item, tf.IndexedSlices)
-
-    def pack(values: Sequence[Any]) -> Any:
-        leaves = [part(values) for part in parts]
-        if is_whole:  # A ragged or a sparse tensor can be made only of ordinary ones.
-            leaves = list(map(tf.convert_to_tensor, leaves))
-        return tf.nest.pack_sequence_as(item, leaves, expand_composites=_is_composite(item))
-
-    return pack

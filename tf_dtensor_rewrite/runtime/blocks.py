@@ -19,10 +19,6 @@ class Extent(NamedTuple):
     sizes: tuple[int, ...]
 
 
-def local_devices(layout: Layout) -> list[str]:
-    return [layout.mesh.devices[index] for index in layout.mesh.local]
-
-
 @functools.lru_cache(maxsize=1024)
 def extents(layout: Layout, shape: Shape) -> list[Extent]:
     """The extent of each device's block, in mesh order."""
@@ -39,7 +35,7 @@ def place(layout: Layout, shape: Shape, fetch: Callable[[Extent], tf.Tensor]) ->
     made: dict[Extent, tf.Tensor] = {}
     for index in mesh.local:
         if (extent := wanted[index]) not in made:
-            made[extent] = _move(_pad(fetch(extent), extent.sizes, local), mesh.devices[index])
+            made[extent] = _move(pad(fetch(extent), extent.sizes, local), mesh.devices[index])
     return [made[wanted[index]] for index in mesh.local]
 
 
@@ -99,7 +95,8 @@ def _move(block: tf.Tensor, device: str) -> tf.Tensor:
         return tf.identity(block)
 
 
-def _pad(block: tf.Tensor, sizes: Sequence[int], padded: Shape) -> tf.Tensor:
+def pad(block: tf.Tensor, sizes: Sequence[int], padded: Shape) -> tf.Tensor:
+    """A block of these sizes, with zeros up to the padded shape."""
     for dim, size in enumerate(padded):
         if sizes[dim] < size:
             zeros = tf.zeros([*padded[:dim], size - sizes[dim], *sizes[dim + 1 :]], block.dtype)

@@ -1,10 +1,9 @@
 """Runs a per-device program in all the processes of a cluster at once."""
 
 import functools
-import hashlib
 import random
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +12,6 @@ from tf_dtensor_rewrite.collectives.block import Block
 from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.graph import Builder, Graph, Value, tf_private
-from tf_dtensor_rewrite.graph.attrs import Opaque
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.grappler_like.span_processes import all_hosts, copy_block, is_shared
@@ -21,12 +19,13 @@ from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.layouts.devices import spans_processes
 from tf_dtensor_rewrite.runtime import blocks
 from tf_dtensor_rewrite.runtime.executable import Executable
+from tf_dtensor_rewrite.runtime.fingerprints import (
+    fingerprint_program,
+    fingerprint_tensors,
+)
 from tf_dtensor_rewrite.runtime.roll_call import cluster
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 from tf_dtensor_rewrite.runtime.tracing import VariablePieces
-
-_PROCESS_OWN_ATTRS = frozenset({"token", "shared_name"})
-_TELLING_PRIVATE_ATTRS = frozenset({"_axes", "_join", "_split", "_routing"})
 
 
 def executable(
@@ -50,7 +49,7 @@ class ClusterExecutable:
         pipeline.backend_for(program, config)  # Refuses one that cannot reach other processes.
         self._program, self._captures, self._shapes = program, captures, shapes
         self._config = config
-        self._doing = f"calling program {_fingerprint(program)}{_plain_values(captures)}"
+        self._doing = f"calling program {fingerprint_program(program)}{_plain_values(captures)}"
         self._own: _OwnPart | None = None
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
@@ -153,22 +152,13 @@ def shard_agreed(
 def _is_alike(tensors: Sequence[tf.Tensor], doing: str) -> bool:
     """Whether the tensors are the same in every process."""
     dtypes = [tensor.dtype.name for tensor in tensors]
-    return len(set(cluster().meet(f"{doing} of {dtypes}", _digest(tensors)))) == 1
+    return len(set(cluster().meet(f"{doing} of {dtypes}", fingerprint_tensors(tensors)))) == 1
 
 
 def _plain_values(items: Sequence[Any]) -> str:
     """Plain tensors count as replicated. Unequal ones could send processes down other branches."""
     plain = [x for x in items if isinstance(x, tf.Tensor) and x.dtype.is_numpy_compatible]
-    return f" with plain tensors {_digest(plain)}" if plain else ""
-
-
-def _digest(tensors: Sequence[tf.Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(str(tensor.shape).encode())
-        if tensor.shape.num_elements():
-            digest.update(tf.fingerprint(tf.reshape(tensor, [1, -1])).numpy().tobytes())
-    return digest.hexdigest()[:16]
+    return f" with plain tensors {fingerprint_tensors(plain)}" if plain else ""
 
 
 def _leaders(whole: tf.Tensor, layout: Layout) -> ShardedTensor:
@@ -205,34 +195,3 @@ def _seeded(program: Graph, rng: random.Random) -> Graph:
 def _signature(program: Graph) -> str:
     """Tells people which program it is."""
     return ", ".join(f"{v.dtype.name}{list(v.sizes)}" for v in program.params) or "nothing"
-
-
-def _fingerprint(program: Graph) -> str:
-    """Equal for processes that have lowered the same program."""
-    digest = hashlib.sha256(repr([mesh.devices for mesh in program.meshes()]).encode())
-    for fact in _facts(program):
-        digest.update(fact if isinstance(fact, bytes) else repr(fact).encode())
-    return digest.hexdigest()[:12]
-
-
-def _facts(graph: Graph) -> Iterator[Any]:
-    number = {value: index for index, value in enumerate(graph.params)}
-    yield [(value.dtype, value.shape, value.layout) for value in graph.params]
-    for node in graph.nodes:
-        attrs = [item for item in sorted(node.attrs.items()) if _is_telling(*item)]
-        yield node.op, node.mesh, attrs, [number[value] for value in node.inputs]
-        for value in node.outputs:
-            number[value] = len(number)
-            yield value.dtype, value.shape
-            if value.const is not None:
-                yield value.tolist() if value.dtype == tf.string else value.const.tobytes()
-        for region in node.regions:
-            yield from _facts(region)
-    yield [(number[value], value.layout) for value in graph.results]
-
-
-def _is_telling(name: str, attr: Any) -> bool:
-    """Whether an attribute is free of the serial numbers that each process counts for itself."""
-    if name.startswith("_"):
-        return name in _TELLING_PRIVATE_ATTRS
-    return name not in _PROCESS_OWN_ATTRS and not isinstance(attr, Opaque)

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import MeshError
-from tf_dtensor_rewrite.graph import attrs, importer, tf_private
+from tf_dtensor_rewrite.graph import annotations, attrs, tf_private
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.runtime import blocks
 from tf_dtensor_rewrite.runtime.function import Function
@@ -53,7 +53,7 @@ def relayout(x: Any, layout: Layout) -> Any:
     """Pins the layout of a value, on the mesh where it lies. Differentiable."""
     layout = Layout.convert(layout)
     if not tf.executing_eagerly():
-        return _mark(x, importer.RELAYOUT, layout)
+        return _mark(x, annotations.RELAYOUT, layout)
     if isinstance(held := getattr(x, "layout", None), Layout) and held.mesh != layout.mesh:
         raise MeshError(
             f"relayout cannot move a value from {held.mesh} to {layout.mesh}. Use "
@@ -67,7 +67,7 @@ def copy_to_mesh(x: Any, layout: Layout) -> Any:
     layout = Layout.convert(layout)
     if tf.executing_eagerly():
         return shard(x, layout)
-    return _copy(tf.convert_to_tensor(x), lambda source: _mark(source, importer.COPY, layout))
+    return _copy(tf.convert_to_tensor(x), lambda source: _mark(source, annotations.COPY, layout))
 
 
 def _copy(source: tf.Tensor, mark: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
@@ -75,7 +75,7 @@ def _copy(source: tf.Tensor, mark: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tenso
 
     def mark_like_source(upstream: tf.Tensor) -> tf.Tensor:
         back = tf.identity_n([upstream, source], name="copy_back")[0]
-        tf_private.set_attr(back, importer.COPY_LIKE, attrs.encode(True))
+        tf_private.set_attr(back, annotations.COPY_LIKE, attrs.encode(True))
         return back
 
     @tf.custom_gradient

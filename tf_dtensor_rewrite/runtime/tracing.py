@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,13 +12,13 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, inference, tf_private
 from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
-from tf_dtensor_rewrite.runtime.arguments import Arguments, packer, tensor_paths
+from tf_dtensor_rewrite.runtime.arguments import Arguments, tensor_paths
 from tf_dtensor_rewrite.runtime.context import partitioning
+from tf_dtensor_rewrite.runtime.nests import packer
+from tf_dtensor_rewrite.runtime.source_lines import (
+    source_locator,
+)
 from tf_dtensor_rewrite.runtime.tensor import Capture, ShardedTensor, TensorSpec
-
-_TENSORFLOW = os.path.dirname(tf.__file__) + os.sep
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = ("site-packages", "dist-packages", "__autograph_generated", "<", "contextlib.py")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +81,7 @@ def trace(fn: Callable[..., Any], arguments: Arguments) -> Trace:
     outputs = [tensor.name for tensor in traced_graph.outputs]
     outputs += [f"^{op.name}" for op in traced_graph.control_outputs]
     graph_def = traced_graph.as_graph_def(add_shapes=True)
-    graph = import_graph(graph_def, outputs, inputs=params, locate=_locator(traced_graph))
+    graph = import_graph(graph_def, outputs, inputs=params, locate=source_locator(traced_graph))
     return Trace(graph, captures, packer(traced_graph.structured_outputs), concrete)
 
 
@@ -124,17 +123,3 @@ def _argument_names(fn: Callable[..., Any], arguments: Arguments) -> list[str]:
     names = [p.name for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
     named = {names[i] if i < len(names) else f"arg{i}": arg for i, arg in enumerate(args)}
     return list(tensor_paths(named | kwargs))
-
-
-def _locator(graph: tf.Graph) -> Callable[[str, str], str]:
-    def locate(function: str, name: str) -> str:
-        owner = tf_private.function_graph(graph, function) if function else graph
-        try:
-            frames = list(owner.get_operation_by_name(name).traceback) if owner else []
-        except KeyError:
-            return ""
-        frames = [f for f in reversed(frames) if not f.filename.startswith((_TENSORFLOW, _PACKAGE))]
-        frames.sort(key=lambda frame: any(part in frame.filename for part in _LIBRARIES))
-        return f"{frames[0].filename}:{frames[0].lineno}" if frames else ""
-
-    return locate

@@ -218,7 +218,7 @@ def _new_pieces(initial: ShardedTensor) -> list[tf.Tensor]:
     layout = initial.layout
     pieces: list[tf.Tensor] = []
     firsts = layout.first_holders()
-    for device, block, first in zip(blocks.local_devices(layout), initial.blocks, firsts):
+    for device, block, first in zip(layout.mesh.local_devices, initial.blocks, firsts):
         if layout.mesh.shares_memory and first < len(pieces):
             pieces.append(pieces[first])
             continue

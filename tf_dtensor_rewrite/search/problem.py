@@ -13,10 +13,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from tf_dtensor_rewrite.graph import Graph, Node, Value
+from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES, pinned_layout
 from tf_dtensor_rewrite.graph.containers import is_container_op
 from tf_dtensor_rewrite.graph.ir import LOOPS, item_size
 from tf_dtensor_rewrite.graph.trips import repeats
-from tf_dtensor_rewrite.grappler_like.assign_meshes import ANNOTATIONS, LIKES, pinned_layout
 from tf_dtensor_rewrite.grappler_like.layout_lattice import fitted
 from tf_dtensor_rewrite.grappler_like.propagate_layouts import applicable_rule
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape

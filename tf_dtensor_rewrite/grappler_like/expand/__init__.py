@@ -9,8 +9,8 @@
 from collections.abc import Sequence
 
 from tf_dtensor_rewrite.graph import Graph, Node
+from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES
 from tf_dtensor_rewrite.graph.ir import LOOPS
-from tf_dtensor_rewrite.grappler_like.assign_meshes import ANNOTATIONS, LIKES
 from tf_dtensor_rewrite.grappler_like.expand.by_rule import expand_by_rule
 from tf_dtensor_rewrite.grappler_like.expand.containers import expand_container_op, is_per_block
 from tf_dtensor_rewrite.grappler_like.expand.control_flow import (

@@ -6,7 +6,6 @@ another. Each reshard is then made once, and shared.
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -51,8 +50,7 @@ class Scope:
         b: Builder | None = None,
     ) -> None:
         self.graph, self.visit, self.b = graph, visit, b or Builder()
-        self.uses = collections.Counter(value for node in graph.nodes for value in node.inputs)
-        self.uses.update(graph.results)
+        self.uses = graph.uses()
         self.made: dict[Value, Layout | None] = {}
         self.versions: dict[Value, dict[Layout | None, Value]] = {}
 

@@ -9,7 +9,8 @@ import tensorflow as tf
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
-from tf_dtensor_rewrite.graph import Graph, Node, tf_private
+from tf_dtensor_rewrite.graph import Graph, Node, kernels
+from tf_dtensor_rewrite.graph.kernels import is_tpu_build
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX
 from tf_dtensor_rewrite.grappler_like.tpu.replicate import backend_for
 from tf_dtensor_rewrite.grappler_like.tpu.stages import CHECKS, cores_of, uses_host_resource
@@ -61,41 +62,21 @@ def _problems(node: Node) -> Iterator[str]:
 
 
 def _missing_kernel(op: str, attrs: dict[str, Any]) -> Iterator[str]:
-    misfits = [_misfits(constraints, attrs) for constraints in _kernels(op)]
+    misfits = kernels.misfits(op, attrs, _compiler())
     if not misfits or op in NOT_BRIDGED:
         yield f"{op} has no TPU kernel. {_ON_A_CPU}"
     elif all(misfits):
         yield f"{op} has no TPU kernel for {min(misfits, key=len)[0].name}. Use another dtype."
 
 
-def _misfits(constraints: dict[str, set[tf.DType]], attrs: dict[str, Any]) -> list[tf.DType]:
-    """The dtypes among an op's attributes that a kernel does not take."""
-    return [
-        dtype
-        for name, allowed in constraints.items()
-        for dtype in tf.nest.flatten(attrs.get(name, ()))
-        if dtype not in allowed
-    ]
-
-
-@functools.cache
-def _kernels(op: str) -> list[dict[str, set[tf.DType]]]:
-    """The dtypes that each of an op's kernels takes, by attribute."""
-    # Only tensorflow-tpu lists a TPU's kernels. XLA's for the CPU are nearly the same.
-    compiler = "XLA_TPU_JIT" if is_tpu_build() else "XLA_CPU_JIT"
-    return [
-        {c.name: set(map(tf.as_dtype, c.allowed_values.list.type)) for c in kernel.constraint}
-        for kernel in tf_private.kernels_of(op)
-        if kernel.device_type == compiler
-    ]
-
-
-@functools.cache
-def is_tpu_build() -> bool:
-    """Whether the installed TensorFlow is tensorflow-tpu."""
-    return any(kernel.device_type == "XLA_TPU_JIT" for kernel in tf_private.kernels_of("Const"))
+def _compiler() -> str:
+    """Only tensorflow-tpu lists a TPU's kernels. XLA's for the CPU are nearly the same."""
+    return "XLA_TPU_JIT" if is_tpu_build() else "XLA_CPU_JIT"
 
 
 @functools.cache
 def _dtypes() -> set[tf.DType]:
-    return _kernels("Const")[0]["dtype"] - {tf.string} | {tf.resource, tf.variant}
+    return kernels.kernel_constraints("Const", _compiler())[0]["dtype"] - {tf.string} | {
+        tf.resource,
+        tf.variant,
+    }

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import abstract
-from tf_dtensor_rewrite.collectives.exchange import Routing
+from tf_dtensor_rewrite.collectives.routing import Routing
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.ops import EXCHANGE
@@ -102,11 +102,10 @@ def _outline(graph: Graph, place: Callable[[Node], Cores], *, keep_trivial: bool
 def _stages(places: dict[Node, Cores]) -> Sequence[list[Node]]:
     """The host and each set of cores take turns, and a node goes in the first turn that it can."""
     players = list(dict.fromkeys([(), *places.values()]))
-    turns: dict[Node | None, int] = {}
+    turns: dict[Node, int] = {}
     stages = collections.defaultdict(list)
     for node, cores in places.items():
-        needs = [*(value.node for value in node.inputs), *node.controls]
-        ready = max((turns.get(need, 0) for need in needs), default=0)
+        ready = max((turns.get(need, 0) for need in node.needs), default=0)
         turns[node] = ready + (players.index(cores) - ready) % len(players)
         if cores:
             stages[turns[node]].append(node)

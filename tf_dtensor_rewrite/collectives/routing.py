@@ -1,0 +1,216 @@
+"""The static plan of an exchange: which index ranges each device gets, and from whom.
+
+A routing says, in global indices, which pieces of its operands make up a result. Intersecting the
+pieces with the blocks gives each device just what it lacks.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tf_dtensor_rewrite.graph import Node
+from tf_dtensor_rewrite.layouts import Axes, Layout, Shape
+
+Box = tuple[Any, ...]
+"""A range of indices for each dimension; None takes all of one whose size is unknown."""
+
+
+class Piece(NamedTuple):
+    """`result[target] = operands[operand][source]`. In a routing, target ranges run forwards."""
+
+    operand: int
+    source: Box
+    target: Box
+
+
+class Transfer(NamedTuple):
+    """The part of a piece that one device gets from one other, in their local indices."""
+
+    sender: int
+    piece: Piece
+
+
+def everything(shape: Shape) -> Box:
+    return tuple(None if size is None else range(size) for size in shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """How a result is put together, with `fill` wherever no piece goes.
+
+    Either the pieces do not overlap, or the first is all of the result and the others cover it.
+    """
+
+    sources: tuple[tuple[Layout, Shape], ...]
+    layout: Layout
+    shape: Shape
+    pieces: tuple[Piece, ...]
+    fill: Any = None
+
+    @staticmethod
+    def whole(source: Layout, target: Layout, shape: Shape) -> Routing:
+        """Moves a tensor from one layout to another."""
+        box = everything(shape)
+        return Routing(((source, shape),), target, shape, (Piece(0, box, box),))
+
+    @property
+    def axes(self) -> Axes:
+        """The axes that shard an operand."""
+        return tuple(dict.fromkeys(axis for layout, _ in self.sources for axis in layout.axes))
+
+    @property
+    def crosses_meshes(self) -> bool:
+        return any(layout.mesh != self.layout.mesh for layout, _ in self.sources)
+
+    def received(self) -> np.ndarray:
+        """For each device of the result's mesh, how many items come from other devices."""
+        return _received(self)
+
+    def transfers(self, receiver: int) -> Iterator[Transfer]:
+        """What a device of the result's mesh needs, and from whom. It prefers its own blocks."""
+        bounds = [(low[receiver], high[receiver]) for low, high in _bounds(self.layout, self.shape)]
+        for operand, sources, targets in self.pieces:
+            layout, shape = self.sources[operand]
+            along = map(_divide, sources, targets, bounds, layout.local_shape(shape))
+            for parts in itertools.product(*along):
+                blocks, source, target = zip(*parts) if parts else ((), (), ())
+                yield Transfer(
+                    self._sender(layout, blocks, receiver), Piece(operand, source, target)
+                )
+
+    def _sender(self, layout: Layout, blocks: Sequence[int], receiver: int) -> int:
+        """Picks among the holders of a block, so that they share the sending evenly."""
+        block = int(np.ravel_multi_index(blocks, layout.counts)) if blocks else 0
+        holders = _holders(layout)[block].tolist()
+        if layout.mesh == self.layout.mesh:
+            return holders[_replica_numbers(layout)[receiver]]
+        own = _places(layout, self.layout)[receiver]
+        return (
+            own if own in holders else holders[_turn(self, layout, block, receiver) % len(holders)]
+        )
+
+    def to_string(self) -> str:
+        def box(ranges: Box) -> list[Any]:
+            return [r if r is None else (r.start, r.stop, r.step) for r in ranges]
+
+        sources = [(layout.to_string(), shape) for layout, shape in self.sources]
+        pieces = [(p.operand, box(p.source), box(p.target)) for p in self.pieces]
+        fill = self.fill if isinstance(self.fill, bytes | int | None) else str(self.fill)
+        return repr((sources, self.layout.to_string(), self.shape, pieces, fill))
+
+    @staticmethod
+    def of(node: Node) -> Routing:
+        """The routing of an exchange node, also one that was read from a GraphDef."""
+        if isinstance(routing := node.attrs["_routing"], Routing):
+            return routing
+        sources, layout, shape, pieces, fill = ast.literal_eval(routing)
+
+        def box(ranges: list[Any]) -> Box:
+            return tuple(r and range(*r) for r in ranges)
+
+        return Routing(
+            tuple((Layout.from_string(text), sizes) for text, sizes in sources),
+            Layout.from_string(layout),
+            shape,
+            tuple(Piece(operand, box(source), box(target)) for operand, source, target in pieces),
+            (complex if "j" in fill else float)(fill) if isinstance(fill, str) else fill,
+        )
+
+
+def span(indices: range, low: Any, high: Any) -> tuple[Any, Any]:
+    """The first and the past-the-last position in a range whose index lies in [low, high)."""
+    start, step = indices.start, abs(indices.step)
+    if indices.step > 0:
+        first, last = -((start - low) // step), -((start - high) // step)
+    else:
+        first, last = (start - high) // step + 1, (start - low) // step + 1
+    return tuple(np.minimum(np.maximum(n, 0), len(indices)) for n in (first, last))  # type: ignore[return-value]
+
+
+def shift(indices: range, by: int) -> range:
+    if len(indices) == 1:
+        return range(indices.start + by, indices.start + by + 1)
+    return range(indices.start + by, indices.stop + by, indices.step)
+
+
+def _divide(
+    source: range | None, target: range | None, bounds: tuple[int, int], step: int
+) -> Iterator[tuple[int, range | None, range | None]]:
+    """Along one dimension: each source block that a receiver needs, and the local indices."""
+    if source is None or target is None:
+        yield 0, None, None
+        return
+    first, last = map(int, span(target, *bounds))
+    while first < last:
+        block = source[first] // step
+        stop = min(last, int(span(source, block * step, (block + 1) * step)[1]))
+        taken = slice(first, stop)
+        yield block, shift(source[taken], -block * step), shift(target[taken], -int(bounds[0]))
+        first = stop
+
+
+@functools.lru_cache(maxsize=256)
+def _bounds(layout: Layout, shape: Shape) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each dimension, where each device's block starts and ends, padding included."""
+    places = map(layout.mesh.index, layout.dims)
+    steps = (step or 0 for step in layout.local_shape(shape))
+    return [(place * step, (place + 1) * step) for place, step in zip(places, steps)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _received(routing: Routing) -> np.ndarray:
+    total = np.zeros(routing.layout.mesh.size, np.int64)
+    wanted = _bounds(routing.layout, routing.shape)
+    for operand, sources, targets in routing.pieces:
+        layout, shape = routing.sources[operand]
+        places = _places(layout, routing.layout)
+        needed, held = np.ones_like(total), (places >= 0).astype(np.int64)
+        for source, target, want, (low, high) in zip(
+            sources, targets, wanted, _bounds(layout, shape)
+        ):
+            if source is not None:
+                first, last = span(target, *want)
+                own_first, own_last = span(source, low[places], high[places])
+                needed *= last - first
+                held *= np.maximum(0, np.minimum(last, own_last) - np.maximum(first, own_first))
+        total += needed - held
+    return total
+
+
+@functools.lru_cache(maxsize=256)
+def _places(source: Layout, target: Layout) -> np.ndarray:
+    """For each device of the target's mesh, its position in the source's, or -1."""
+    if source.mesh == target.mesh:
+        return np.arange(source.mesh.size)
+    position = {device: index for index, device in enumerate(source.mesh.devices)}
+    return np.array([position.get(d, -1) for d in target.mesh.devices or [""] * target.mesh.size])
+
+
+@functools.lru_cache(maxsize=256)
+def _holders(layout: Layout) -> np.ndarray:
+    """For each block, the devices that hold it."""
+    return layout.mesh.groups(layout.axes).T
+
+
+@functools.lru_cache(maxsize=256)
+def _replica_numbers(layout: Layout) -> np.ndarray:
+    return layout.mesh.index(tuple(axis for axis in layout.mesh.axes if axis not in layout.axes))
+
+
+def _turn(routing: Routing, layout: Layout, block: int, receiver: int) -> int:
+    """How many receivers before this one need some of a source block, on another mesh."""
+    shape = next(sizes for source, sizes in routing.sources if source == layout)
+    holder = _holders(layout)[block][0]
+    overlaps = np.ones(receiver, bool)
+    for (low, high), (start, stop) in zip(
+        _bounds(layout, shape), _bounds(routing.layout, routing.shape)
+    ):
+        overlaps &= (start[:receiver] < high[holder]) & (stop[:receiver] > low[holder])
+    return int(overlaps.sum())

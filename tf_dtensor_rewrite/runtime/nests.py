@@ -1,0 +1,52 @@
+"""Opens the containers that hold a call's tensors, and puts results back into them, quickly."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+
+def is_composite(item: Any) -> bool:
+    return isinstance(item, tf.__internal__.CompositeTensor) and not isinstance(item, tf.Variable)
+
+
+def leaves_of(item: Any) -> list[Any] | None:
+    """The leaves of a less common container, such as a named tuple or an IndexedSlices."""
+    if is_composite(item):
+        return tf.nest.flatten(item, expand_composites=True)
+    return tf.nest.flatten(item) if tf.nest.is_nested(item) else None
+
+
+def packer(structure: Any) -> Callable[[Sequence[Any]], Any]:
+    """A function that puts values in place of a nest's tensors, given in tf.nest's order."""
+    leaves = [x for x in tf.nest.flatten(structure, expand_composites=True) if x is not None]
+    return _packer(structure, iter(range(len(leaves))))
+
+
+def _packer(item: Any, places: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
+    kind = type(item)
+    if item is None:
+        return lambda values: None
+    if kind is list or kind is tuple:
+        if item and all(isinstance(child, tf.Tensor) for child in item):
+            run = [next(places) for _ in item]
+            return lambda values: kind(values[run[0] : run[-1] + 1])
+        parts = [_packer(child, places) for child in item]
+        return lambda values: kind([part(values) for part in parts])
+    if kind is dict:
+        named = {name: _packer(item[name], places) for name in sorted(item)}
+        order = list(item)
+        return lambda values: {name: named[name](values) for name in order}
+    if isinstance(item, tf.Tensor):
+        return operator.itemgetter(next(places))
+    parts = [_packer(child, places) for child in leaves_of(item) or ()]
+    is_whole = is_composite(item) and not isinstance(item, tf.IndexedSlices)
+
+    def pack(values: Sequence[Any]) -> Any:
+        leaves = [part(values) for part in parts]
+        if is_whole:  # A ragged or a sparse tensor can be made only of ordinary ones.
+            leaves = list(map(tf.convert_to_tensor, leaves))
+        return tf.nest.pack_sequence_as(item, leaves, expand_composites=is_composite(item))
+
+    return pack
