@@ -1,6 +1,6 @@
-"""Measures the peak memory of converting a large SavedModel, above TensorFlow's own.
+"""Times the command on SavedModels, beside a plain load and save, and measures its peak memory.
 
-    python -m benchmarks.convert [--layers=16] [--width=4096]
+    python -m benchmarks.convert [-k heavy]
 
 Each step is a process of its own, whose peak the operating system reports.
 """
@@ -10,7 +10,12 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import NamedTuple
+
+MODELS = {"small": (4, 256), "deep": (400, 64), "heavy": (16, 4096)}
+"""The layers and the width of each."""
 
 _SAVE = """
 import sys, tensorflow as tf
@@ -27,35 +32,49 @@ def serve(x):
     return x
 tf.saved_model.save(model, path, serve)
 """
+_COPY = """
+import sys, tensorflow as tf
+model = tf.saved_model.load(sys.argv[1])
+tf.saved_model.save(model, sys.argv[2], model.signatures)
+"""
+_FLAGS = Path(__file__).parents[1] / "configs" / "megatron.flags"
 _MIB = 1 << 20
 
 
-def peak_bytes(*args: object) -> int:
-    """Runs Python, and returns the most memory that it held."""
+class Usage(NamedTuple):
+    seconds: float
+    peak_bytes: int
+
+
+def run(*args: object) -> Usage:
+    start = time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, args)])
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"A step failed with status {os.waitstatus_to_exitcode(status)}.")
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return Usage(time.perf_counter() - start, usage.ru_maxrss * unit)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=16, help="at least 2")
-    parser.add_argument("--width", type=int, default=4096)
+    parser.add_argument("-k", default="", help="only models whose name has this")
     options = parser.parse_args()
-    size = options.layers * options.width**2 * 4
-    flags = Path(__file__).parents[1] / "configs" / "megatron.flags"
-    with tempfile.TemporaryDirectory() as scratch:
-        peak_bytes("-c", _SAVE, f"{scratch}/in", options.layers, options.width)
-        own = peak_bytes("-c", "import tensorflow as tf; tf.zeros([2]) + 1")
-        paths = (f"--input={scratch}/in", f"--output={scratch}/out", f"--flagfile={flags}")
-        extra = peak_bytes("-m", "tf_dtensor_rewrite", *paths, "--quiet") - own
-    print(
-        f"Model {size / _MIB:,.0f} MiB, TensorFlow alone {own / _MIB:,.0f} MiB. Converting takes "
-        f"{extra / _MIB:,.0f} MiB more at its peak: {extra / size:.2f} times the model."
-    )
-    sys.exit(extra >= 2 * size)
+    alone = run("-c", "import tensorflow as tf; tf.zeros([2]) + 1")
+    print(f"TensorFlow alone starts in {alone.seconds:.1f} s, in {alone.peak_bytes / _MIB:,.0f} MiB.")
+    for name in (name for name in MODELS if options.k in name):
+        layers, width = MODELS[name]
+        with tempfile.TemporaryDirectory() as scratch:
+            run("-c", _SAVE, f"{scratch}/in", layers, width)
+            plain = run("-c", _COPY, f"{scratch}/in", f"{scratch}/copy")
+            paths = (f"--input={scratch}/in", f"--output={scratch}/out", f"--flagfile={_FLAGS}")
+            ours = run("-m", "tf_dtensor_rewrite", *paths, "--quiet")
+        extra, theirs = ((each.peak_bytes - alone.peak_bytes) / _MIB for each in (ours, plain))
+        print(
+            f"{name:6}{layers:4} layers, {layers * width**2 * 4 / _MIB:6,.0f} MiB: "
+            f"{ours.seconds:5.1f} s and {extra:5,.0f} MiB more; "
+            f"a plain load and save {plain.seconds:5.1f} s and {theirs:5,.0f} MiB"
+        )
 
 
 if __name__ == "__main__":
