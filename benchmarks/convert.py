@@ -61,7 +61,9 @@ def main() -> None:
     parser.add_argument("-k", default="", help="only models whose name has this")
     options = parser.parse_args()
     alone = run("-c", "import tensorflow as tf; tf.zeros([2]) + 1")
-    print(f"TensorFlow alone starts in {alone.seconds:.1f} s, in {alone.peak_bytes / _MIB:,.0f} MiB.")
+    print(
+        f"TensorFlow alone starts in {alone.seconds:.1f} s, in {alone.peak_bytes / _MIB:,.0f} MiB."
+    )
     for name in (name for name in MODELS if options.k in name):
         layers, width = MODELS[name]
         with tempfile.TemporaryDirectory() as scratch:

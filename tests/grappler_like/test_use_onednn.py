@@ -54,8 +54,15 @@ def test_the_switch_that_turns_onednn_off_is_heeded(monkeypatch):
 )
 def test_a_large_convolution_keeps_its_value_and_gradients(padding, size, stride, channels):
     convolve = grad(lambda x, k: tf.nn.conv2d(x, k / 64, stride, padding))
-    found = kernels(convolve, T((8, 24, 23, channels), "x---"), T((*size, channels, 33)))
+    found = kernels(convolve, T((8, 24, 23, channels), "x---"), T((*size, channels, channels)))
     assert "_MklNativeConv2D" in found or tf_private.is_onednn_on()
+
+
+@pytest.mark.parametrize(("is_on", "kernel"), [(False, "Conv2D"), (True, "Conv")])
+def test_a_single_image_is_kept_from_onednn(monkeypatch, is_on, kernel):
+    monkeypatch.setattr(tf_private, "is_onednn_on", lambda: is_on)
+    inputs = T((4, 32, 32, 32), "x---"), T((3, 3, 32, 32))
+    assert kernels(lambda x, k: tf.nn.conv2d(x, k, 1, "SAME"), *inputs) == {kernel}
 
 
 @pytest.mark.parametrize("channels", [32, 48])
@@ -77,5 +84,5 @@ def test_padding_meets_an_infinity_as_it_does_unsharded(channels):
             ),
         )
 
-    image, upstream = (spoilt((8, 24, 23, n), "x---") for n in (channels, 16))
-    compare(convolutions, image, spoilt((3, 3, channels, 16)), upstream, tol=1e-3)
+    image = spoilt((8, 24, 23, channels), "x---")
+    compare(convolutions, image, spoilt((3, 3, channels, channels)), image, tol=1e-3)

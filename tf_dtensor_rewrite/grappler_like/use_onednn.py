@@ -8,11 +8,13 @@ lack them, so a graph that is stored never goes through this pass.
 """
 
 import os
+from collections.abc import Callable
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.block import cut
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes, tf_private
+from tf_dtensor_rewrite.graph.attrs import defaults
 from tf_dtensor_rewrite.graph.tf_private import ONEDNN_OPS
 
 # The multiply-adds from which oneDNN's set-up pays.
@@ -22,7 +24,7 @@ _LARGE_BATCH, _LARGE_CONVOLUTION = 1 << 20, 1 << 22
 def use_onednn(graph: Graph) -> Graph:
     def visit(b: Builder, node: Node) -> list[Value] | None:
         if node.op in ONEDNN_OPS and node.is_dense_on_cpu and tf_private.has_onednn_kernel(node.op):
-            return _CHOICES.get(node.op, _convolution)(b, node)
+            return _CHOICES[node.op](b, node)
         return None
 
     is_refused = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower() in ("0", "false")
@@ -59,25 +61,64 @@ def _batch_matmul(b: Builder, node: Node) -> None:
 
 
 def _convolution(b: Builder, node: Node) -> list[Value] | None:
-    image = node.output if node.op == "Conv2DBackpropInput" else node.inputs[0]
-    kernel = node.output if node.op == "Conv2DBackpropFilter" else node.inputs[1]
-    result = node.output if node.op == "Conv2D" else node.inputs[2]
-    attrs, (_, columns, channels, filters) = node.attrs, kernel.sizes
-    is_plain = attrs["data_format"] == "NHWC" and {*attrs["dilations"]} == {1}
-    is_large = result.size // filters * kernel.size >= _LARGE_CONVOLUTION
-    if not (is_plain and is_large) or image.sizes[3:] != (channels,) or tf_private.is_onednn_on():
+    image, kernel = node.inputs
+    if not _is_plain(node, image, kernel):
         return None
-    if kernel is node.output and {*attrs["strides"]} == {1} and channels >= 48 and columns <= 3:
-        return [_filter_gradient(b, node, _padded(b, node, kernel, result), result)]
-    if result.size < 2 * filters**2:
-        return None  # Each call lays the kernel out anew, which a few positions do not repay.
-    if image is not node.output:
-        node.inputs[0] = _padded(b, node, kernel, result)
-        node.attrs = attrs | {"padding": "VALID", "explicit_paddings": ()}
-        _hand_over(node)
-    elif attrs["padding"] != "EXPLICIT" and channels >= 8:
-        _hand_over(node)
+    if image.sizes[0] == 1:  # oneDNN is a hundred times slower on one image than on two.
+        if tf_private.is_onednn_on():  # TensorFlow never hands it the op for any rank.
+            shared = ("T", "strides", "padding", "explicit_paddings", "dilations")
+            node.op, node.attrs = "Conv", defaults("Conv") | {k: node.attrs[k] for k in shared}
+    elif _is_large(kernel, node.output) and _has_many_positions(node.output):
+        _hand_over_padded(b, node, kernel, node.output)
     return None
+
+
+def _input_gradient(b: Builder, node: Node) -> None:
+    _, kernel, upstream = node.inputs
+    if (
+        _is_plain(node, node.output, kernel)
+        and _is_large(kernel, upstream)
+        and _has_many_positions(upstream)
+        and node.attrs["padding"] != "EXPLICIT"
+        and {*node.attrs["strides"]} == {1}
+        and kernel.sizes[2] >= 8
+    ):
+        _hand_over(node)
+
+
+def _filter_gradient(b: Builder, node: Node) -> list[Value] | None:
+    (image, _, upstream), kernel = node.inputs, node.output
+    if not (_is_plain(node, image, kernel) and _is_large(kernel, upstream)):
+        return None
+    _, columns, channels, filters = kernel.sizes
+    if {*node.attrs["strides"]} == {1} and min(channels, filters) >= 48 and columns <= 3:
+        return [_by_rows(b, kernel, _padded(b, node, kernel, upstream), upstream)]
+    if _has_many_positions(upstream) and (channels <= 4 or filters <= max(channels, 31)):
+        _hand_over_padded(b, node, kernel, upstream)
+    return None
+
+
+def _is_plain(node: Node, image: Value, kernel: Value) -> bool:
+    """Channels last, in one group, and no dilation."""
+    is_last = node.attrs["data_format"] == "NHWC" and image.sizes[3:] == kernel.sizes[2:3]
+    return is_last and {*node.attrs["dilations"]} == {1}
+
+
+def _is_large(kernel: Value, result: Value) -> bool:
+    """Whether the op is ours to place. Where TensorFlow has turned oneDNN on, none is."""
+    terms = result.size // result.sizes[3] * kernel.size
+    return terms >= _LARGE_CONVOLUTION and not tf_private.is_onednn_on()
+
+
+def _has_many_positions(result: Value) -> bool:
+    """oneDNN lays the kernel out anew in each call, which a few positions do not repay."""
+    return bool(result.size >= 2 * result.sizes[3] ** 2)
+
+
+def _hand_over_padded(b: Builder, node: Node, kernel: Value, result: Value) -> None:
+    node.inputs[0] = _padded(b, node, kernel, result)
+    node.attrs = node.attrs | {"padding": "VALID", "explicit_paddings": ()}
+    _hand_over(node)
 
 
 def _padded(b: Builder, node: Node, kernel: Value, result: Value) -> Value:
@@ -90,9 +131,9 @@ def _padded(b: Builder, node: Node, kernel: Value, result: Value) -> Value:
     return b.Pad(image, paddings) if any(map(any, paddings)) else image
 
 
-def _filter_gradient(b: Builder, node: Node, padded: Value, upstream: Value) -> Value:
+def _by_rows(b: Builder, kernel: Value, padded: Value, upstream: Value) -> Value:
     """One product for each row of the kernel, which beats oneDNN's own way on many channels."""
-    (rows, columns, _, filters), (_, height, width, _) = node.output.sizes, upstream.sizes
+    (rows, columns, _, filters), (_, height, width, _) = kernel.sizes, upstream.sizes
     # With the image's rows first, moving down one is a slice that copies nothing.
     image, upstream = (b.Transpose(value, [1, 2, 0, 3]) for value in (padded, upstream))
     patches = b.concat([cut(b, image, {1: range(j, j + width)}) for j in range(columns)], 3)
@@ -101,9 +142,15 @@ def _filter_gradient(b: Builder, node: Node, padded: Value, upstream: Value) -> 
         seen = b.Reshape(cut(b, patches, {0: range(i, i + height)}), [-1, patches.sizes[3]])
         parts.append(b.MatMul(seen, upstream, transpose_a=True))
         _matmul(b, b.nodes[-1])
-    gradient = b.reshape(b.concat(parts, 0), node.output.sizes)
-    gradient.layout = node.output.layout
+    gradient = b.reshape(b.concat(parts, 0), kernel.sizes)
+    gradient.layout = kernel.layout
     return gradient
 
 
-_CHOICES = {"MatMul": _matmul, "BatchMatMulV2": _batch_matmul}
+_CHOICES: dict[str, Callable[[Builder, Node], list[Value] | None]] = {
+    "MatMul": _matmul,
+    "BatchMatMulV2": _batch_matmul,
+    "Conv2D": _convolution,
+    "Conv2DBackpropInput": _input_gradient,
+    "Conv2DBackpropFilter": _filter_gradient,
+}
