@@ -20,3 +20,11 @@ def test_a_variable_that_changed_since_its_read_is_assigned():
         return d
 
     assert "AssignSubVariableOp" not in updates(stale)
+
+
+def test_a_scatter_into_a_tensor_leaves_the_old_one_to_its_other_readers():
+    def scatter(w, d):
+        old = d * 2
+        return tf.tensor_scatter_nd_add(old, [[0], [5], [5]], d[:3]), old, w + 0
+
+    assert "ScatterNdNonAliasingAdd" in updates(scatter)

@@ -144,11 +144,15 @@ class Node:
         return self.outputs[0]
 
     @property
-    def is_dense_on_cpu(self) -> bool:
-        """Whether it makes float32 on a CPU, with no size unknown or zero: what is worth tuning."""
+    def is_float32_on_cpu(self) -> bool:
+        """Whether it is among the ops whose kernels have been measured, and can be chosen."""
         is_on_cpu = self.mesh.device_type == "CPU" if self.mesh else "CPU" in self.device
-        is_dense = all(value.is_static and value.size for value in (*self.inputs, self.output))
-        return is_on_cpu and is_dense and self.output.dtype == tf.float32
+        return is_on_cpu and self.output.dtype == tf.float32
+
+    @property
+    def has_fixed_sizes(self) -> bool:
+        """Whether every operand and result has a known shape, with no size of zero."""
+        return all(value.is_static and value.size for value in (*self.inputs, *self.outputs))
 
     @property
     def region_inputs(self) -> list[Value]:

@@ -34,10 +34,9 @@ def find_batch_indices(graph: Graph) -> Graph:
     bounds: dict[Value, int] = {}  # Indices that lie below these, or else an op has raised.
 
     def visit(b: Builder, node: Node) -> list[Value] | None:
-        values = (*node.inputs, *node.outputs)
         if node.op not in _MATCHED or COMPILED in node.attrs:  # XLA's gathers do not raise.
             return None
-        if not all(v.is_static and v.size for v in values):
+        if not node.has_fixed_sizes:
             return None
         if node.op == "TopKV2":
             bounds[node.outputs[1]] = node.inputs[0].sizes[-1]

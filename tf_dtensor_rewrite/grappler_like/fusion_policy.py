@@ -2,7 +2,7 @@
 
 On a CPU, TensorFlow's executor runs a small op as quickly as XLA does, and compiling costs tens of
 milliseconds a kernel on each device. XLA wins where it keeps large intermediates out of memory,
-where it updates a variable in place, and on large matrix products with a transposed operand.
+where it updates a variable in place, and on the large matrix products that oneDNN has not taken.
 """
 
 import math
@@ -49,7 +49,7 @@ _MIN_PRODUCT_FLOPS = 1 << 23
 def family(node: Node) -> str:
     """Nodes are clustered with others of their family. One that has none stays outside XLA."""
     values = [*node.inputs, *node.outputs]
-    if not node.device or not all(value.is_static and value.size for value in values):
+    if not node.device or not node.has_fixed_sizes:
         return ""
     if node.op in PRODUCTS:
         return "product" if node.output.dtype == tf.float32 else ""

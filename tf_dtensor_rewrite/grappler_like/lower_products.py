@@ -68,13 +68,14 @@ def lower_products(graph: Graph) -> Graph:
 
 def _is_second_reshape(node: Node) -> bool:
     maker = node.inputs[0].node if node.op == "Reshape" else None
-    return maker is not None and maker.op == "Reshape" and node.is_dense_on_cpu
+    return maker is not None and not node.once and maker.op == "Reshape" and node.has_fixed_sizes
 
 
 def _operands(node: Node) -> list[_Operand] | None:
     """The two factors and the result, unless a dimension is broadcast, repeated or summed alone."""
     values = [*node.inputs, node.output]
-    if len(values) != 3 or not node.is_dense_on_cpu or not (found := rule_for(node)):
+    is_plain = len(values) == 3 and node.is_float32_on_cpu and node.has_fixed_sizes
+    if not is_plain or not (found := rule_for(node)):
         return None
     terms = ["".join(term) for term in (*found[1].operands, *found[1].results)]
     is_product = all(

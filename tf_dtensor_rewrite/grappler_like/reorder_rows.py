@@ -209,7 +209,7 @@ def _infer_layouts(node: Node) -> None:
 
 
 def _is_plain(node: Node) -> bool:
-    return all(v.is_static and v.size and not v.is_handle for v in (*node.inputs, *node.outputs))
+    return node.has_fixed_sizes and not any(v.is_handle for v in (*node.inputs, *node.outputs))
 
 
 def _count(value: Value, dim: int) -> int:

@@ -1,6 +1,7 @@
-"""Adds to a variable in its own buffer, where nothing else needs the sum.
+"""Adds to a variable or a tensor in its own buffer, where nothing else needs the old value.
 
 Assign(w, Sub(Read(w), d))      ->      AssignSub(w, d)
+TensorScatterAdd(x, i, d)       ->      ScatterNdNonAliasingAdd(x, i, d)
 """
 
 from tf_dtensor_rewrite.graph import Graph, Value
@@ -15,6 +16,8 @@ def update_in_place(graph: Graph) -> Graph:
     for node in graph.nodes:
         for region in node.regions:
             update_in_place(region)
+        if node.op == "TensorScatterAdd" and node.is_float32_on_cpu:  # Its kernel always copies.
+            node.op = "ScatterNdNonAliasingAdd"
         if node.op == "AssignVariableOp":
             handle, value = node.inputs
             step = value.node

@@ -23,9 +23,9 @@ _LARGE_BATCH, _LARGE_CONVOLUTION = 1 << 20, 1 << 22
 
 def use_onednn(graph: Graph) -> Graph:
     def visit(b: Builder, node: Node) -> list[Value] | None:
-        if node.op in ONEDNN_OPS and node.is_dense_on_cpu and tf_private.has_onednn_kernel(node.op):
-            return _CHOICES[node.op](b, node)
-        return None
+        if node.op not in _CHOICES or not (node.is_float32_on_cpu and node.has_fixed_sizes):
+            return None
+        return _CHOICES[node.op](b, node) if tf_private.has_onednn_kernel(node.op) else None
 
     is_refused = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower() in ("0", "false")
     return graph if is_refused else rewrite_nodes(graph, visit)

@@ -59,7 +59,7 @@ def _sparse_cross_entropy(site: Site) -> list[Value]:
     total = b.AddV2(total, _check_labels(site, labels, total.dtype))
 
     shares = b.Mul(exponentials, b.ExpandDims(b.Reciprocal(total), 1))
-    gradient = b.TensorScatterSub(shares, places, b.cast(is_here, total.dtype))
+    gradient = b.TensorScatterAdd(shares, places, b.Neg(b.cast(is_here, total.dtype)))
     return [b.cast(b.Sub(b.Log(total), picked), dtype), b.cast(gradient, dtype)]
 
 
