@@ -42,8 +42,8 @@ def train():
     w1 = 0.2 * rng.standard_normal((FEATURES, HIDDEN), np.float32)
     w2 = 0.2 * rng.standard_normal((HIDDEN, TARGETS), np.float32)
 
-    sharded_w1 = dr.Variable(w1, dr.Layout([None, None], first))
-    sharded_w2 = dr.Variable(w2, dr.Layout(["model", None], second))
+    sharded_w1 = dr.Variable(w1, dr.Layout([None, None], first), name="w1")
+    sharded_w2 = dr.Variable(w2, dr.Layout(["model", None], second), name="w2")
     sharded_step = dr.function(make_step(sharded_w1, sharded_w2, handover))
     batch = (
         dr.shard(x, dr.Layout(["data", None], first)),

@@ -31,6 +31,11 @@ def test_a_product_gets_the_kernel_for_its_sizes(left, right, kernel):
     compare(grad(lambda x, w: x @ w / 64), *inputs, tol=1e-3)
 
 
+def test_a_product_of_constants_that_are_too_large_to_fold_runs():
+    compare(lambda x: x + tf.constant(T((64, 40)).array()) @ tf.ones((40, 30)), T((64, 30), "x-"))
+    compare(lambda x: x + tf.constant(T((64, 4)).array()) @ tf.ones((4, 30)), T((64, 30), "x-"))
+
+
 def test_a_graph_that_may_be_stored_has_no_private_op():
     graph = compare(tf.matmul, T((8, 6), "x-"), T((6, 5))).graph_def
     assert "MatMul" in {node.op for node in graph.node}

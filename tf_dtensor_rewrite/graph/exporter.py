@@ -178,7 +178,7 @@ def _names(nodes: Sequence[Node], taken: Sequence[str]) -> dict[Any, str]:
             names[node] = node.name
     for index, node in enumerate(nodes):
         if node not in names:
-            name = f"{node.name or node.op}_{index}"
+            name = f"{node.name or node.op.lstrip('_')}_{index}"
             while name in used:
                 name += "_"
             used.add(name)

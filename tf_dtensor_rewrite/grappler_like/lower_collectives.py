@@ -130,7 +130,7 @@ class _Unroller:
             return [cut(b, inputs[0], {dim: range(block * size, (block + 1) * size)})]
         if node.once and any(value.is_resource for value in node.inputs):
             b.on(HOST)  # It runs wherever the resource is.
-        elif inputs and all(value.const is not None for value in inputs) and not node.once:
+        elif _may_fold(node, inputs):
             return b.emit(node.op, inputs, node.attrs)
         outputs = [Value(v.dtype, v.shape, v.content, v.const) for v in node.outputs]
         return b.add(node.op, inputs, node.attrs, outputs).outputs
@@ -197,6 +197,12 @@ class _Unroller:
         attrs = node.attrs | {"_lower_using_switch_merge": True}
         op = node.op.removeprefix("Stateless")  # Collectives and transfers count as state.
         self.b.on(HOST).add(op, inputs, attrs, self.spread(node.outputs), regions)
+
+
+def _may_fold(node: Node, inputs: Sequence[Value]) -> bool:
+    """A block's index is a constant by now. TensorFlow's private ops cannot be run on their own."""
+    is_known = bool(inputs) and all(value.const is not None for value in inputs)
+    return is_known and not node.once and not node.op.startswith("_")
 
 
 def _place_constants(graph: Graph) -> None:
