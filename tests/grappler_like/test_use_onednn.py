@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tf_dtensor_rewrite as dr
 from tests.oracle import T, compare, grad, nodes_after
 from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import by_mesh
 
 pytestmark = pytest.mark.skipif(
     not tf_private.has_onednn_kernel("MatMul"), reason="this TensorFlow was built without oneDNN"
@@ -39,6 +41,19 @@ def test_a_product_of_constants_that_are_too_large_to_fold_runs():
 def test_a_graph_that_may_be_stored_has_no_private_op():
     graph = compare(tf.matmul, T((8, 6), "x-"), T((6, 5))).graph_def
     assert "MatMul" in {node.op for node in graph.node}
+
+
+def test_a_users_policy_finds_the_ops_that_were_written_and_xla_compiles_them():
+    seen = set()
+
+    def everything(graph):
+        seen.update(node.op for node in graph.nodes)
+        return by_mesh(graph)
+
+    config = dr.Config(cluster_policy=everything, compile_clusters=True)
+    inputs = T((8, 6), "x-"), T((6, 6))
+    compare(lambda x, w: tf.einsum("ab,bc->ac", x @ w, w), *inputs, config=config)
+    assert {"MatMul", "Einsum"} <= seen
 
 
 def test_the_switch_that_turns_onednn_off_is_heeded(monkeypatch):

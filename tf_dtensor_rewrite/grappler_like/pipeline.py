@@ -1,7 +1,7 @@
 """The order of the passes. The decorator, Keras and the command line all come through here."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from tf_dtensor_rewrite.collectives.local import LocalBackend
 from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
@@ -129,11 +129,10 @@ PARTITION = (
     "mixed_precision_reduce",
     "check_tpu_kernels",
 )
+TUNE = ("update_in_place", "lower_products", "use_onednn")
 FINISH = (
     "span_processes",
-    "update_in_place",
-    "lower_products",
-    "use_onednn",
+    *TUNE,
     "prune",
     "lower_collectives",
     "prune",
@@ -172,8 +171,10 @@ def finish(
     """The graph that this process runs, in stock TensorFlow ops. Leaves the program as it is."""
     if isinstance(backend, XlaBackend):
         return tpu.finish(program, backend)
-    job = Job(config, backend=backend, portable=portable)
-    return run(program.copy(), FINISH + FUSE if config.fuse else FINISH, job)
+    names: Sequence[str] = FINISH + FUSE if config.fuse else FINISH
+    if config.oplist or config.cluster_policy:  # They look for the ops that the user wrote.
+        names = [name for name in names if name not in TUNE]
+    return run(program.copy(), names, Job(config, backend=backend, portable=portable))
 
 
 def backend_for(program: Graph, config: Config) -> LocalBackend:
