@@ -4,6 +4,7 @@
     MatMul(large, small, transpose_a)     ->      Transpose(MatMul(small, large, transpose_a))
 
 The kernel of Einsum does the same in each call, but cannot choose the order or the library.
+Reshapes that end up one after another become one.
 """
 
 import math

@@ -29,9 +29,8 @@ def local_indices(site: Site, indices: Value, factor: str, *, check: bool) -> tu
     if check and site.mesh.device_type == "CPU":  # TensorFlow's other kernels do not check.
         indices = _checked(b, indices, size)
     start = site.offset(factor, indices.dtype)
-    stop = b.Minimum(
-        b.AddV2(start, block_size(size, site.mesh.count(site.axes.get(factor, ())))), size
-    )
+    step = block_size(size, site.mesh.count(site.axes.get(factor, ())))
+    stop = b.Minimum(b.AddV2(start, step), size)
     return b.Sub(indices, start), b.LogicalAnd(
         b.GreaterEqual(indices, start), b.Less(indices, stop)
     )

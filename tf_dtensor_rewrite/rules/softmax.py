@@ -52,9 +52,8 @@ def _sparse_cross_entropy(site: Site) -> list[Value]:
     columns, is_here = local_indices(site, labels, "c", check=False)
     rows = b.Range(b.const(0, columns.dtype), b.cast(b.Size(labels), columns.dtype), 1)
     places = b.Pack([rows, b.SelectV2(is_here, columns, 0)], axis=1)
-    own = b.SelectV2(
-        is_here, b.Sub(b.GatherNd(logits, places), b.Squeeze(largest, squeeze_dims=[1])), 0
-    )
+    shifted = b.Sub(b.GatherNd(logits, places), b.Squeeze(largest, squeeze_dims=[1]))
+    own = b.SelectV2(is_here, shifted, 0)
     total, picked = b.Unpack(all_reduce(b, b.Pack([b.Sum(exponentials, 1), own]), axes), num=2)
     total = b.AddV2(total, _check_labels(site, labels, total.dtype))
 
