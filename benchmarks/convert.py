@@ -66,6 +66,7 @@ def main() -> None:
     )
     for name in (name for name in MODELS if options.k in name):
         layers, width = MODELS[name]
+        size = layers * width**2 * 4 / _MIB
         with tempfile.TemporaryDirectory() as scratch:
             run("-c", _SAVE, f"{scratch}/in", layers, width)
             plain = run("-c", _COPY, f"{scratch}/in", f"{scratch}/copy")
@@ -73,10 +74,12 @@ def main() -> None:
             ours = run("-m", "tf_dtensor_rewrite", *paths, "--quiet")
         extra, theirs = ((each.peak_bytes - alone.peak_bytes) / _MIB for each in (ours, plain))
         print(
-            f"{name:6}{layers:4} layers, {layers * width**2 * 4 / _MIB:6,.0f} MiB: "
+            f"{name:6}{layers:4} layers, {size:6,.0f} MiB: "
             f"{ours.seconds:5.1f} s and {extra:5,.0f} MiB more; "
             f"a plain load and save {plain.seconds:5.1f} s and {theirs:5,.0f} MiB"
         )
+        if name == "heavy" and extra >= 2 * size:
+            sys.exit("Converting took twice the model's size in memory, or more.")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ def updates(fn):
 
 def test_a_plain_update_happens_in_place():
     assert "AssignSubVariableOp" in updates(lambda w, d: [w.assign(w - d), d][1])
+    assert "AssignSubVariableOp" in updates(lambda w, d: [w.assign_sub(d), d][1])
 
 
 def test_a_variable_that_changed_since_its_read_is_assigned():

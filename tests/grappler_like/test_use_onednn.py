@@ -61,7 +61,7 @@ def test_the_switch_that_turns_onednn_off_is_heeded(monkeypatch):
     assert kernels(tf.matmul, T((8, 6), "x-"), T((6, 5))) == {"MatMul"}
 
 
-@pytest.mark.parametrize("channels", [32, 48])
+@pytest.mark.parametrize(("channels", "filters"), [(32, 32), (32, 33), (48, 48), (48, 49)])
 @pytest.mark.parametrize(
     ("padding", "size", "stride"),
     [
@@ -72,9 +72,11 @@ def test_the_switch_that_turns_onednn_off_is_heeded(monkeypatch):
         ([[0, 0], [2, 0], [1, 1], [0, 0]], (3, 3), 1),
     ],
 )
-def test_a_large_convolution_keeps_its_value_and_gradients(padding, size, stride, channels):
+def test_a_large_convolution_keeps_its_value_and_gradients(
+    padding, size, stride, channels, filters
+):
     convolve = grad(lambda x, k: tf.nn.conv2d(x, k / 64, stride, padding))
-    found = kernels(convolve, T((8, 24, 23, channels), "x---"), T((*size, channels, channels)))
+    found = kernels(convolve, T((8, 24, 23, channels), "x---"), T((*size, channels, filters)))
     assert "_MklNativeConv2D" in found or tf_private.is_onednn_on()
 
 

@@ -12,6 +12,7 @@ from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 from tf_dtensor_rewrite.runtime.arguments import Arguments
 from tf_dtensor_rewrite.runtime.function import Function
+from tf_dtensor_rewrite.runtime.nests import is_composite
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
 from tf_dtensor_rewrite.runtime.tracing import Trace, VariablePieces, trace
 from tf_dtensor_rewrite.search.candidates import checked_options, search
@@ -105,8 +106,7 @@ def _dense(arguments: Arguments) -> tuple[Arguments, list[int]]:
     """The arguments without sparse and ragged tensors, and the places of the tensors left."""
 
     def is_in_parts(leaf: Any) -> bool:
-        is_composite = isinstance(leaf, tf.__internal__.CompositeTensor)
-        return is_composite and not isinstance(leaf, tf.Variable | ShardedTensor)
+        return is_composite(leaf) and not isinstance(leaf, ShardedTensor)
 
     args = arguments.nest[0]
     composites = list(filter(is_in_parts, tf.nest.flatten(args)))
