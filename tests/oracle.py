@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
-from tf_dtensor_rewrite.grappler_like.prune import prune
+from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 
 X4, XY = {"x": 4}, {"x": 2, "y": 2}
 

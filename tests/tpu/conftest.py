@@ -7,7 +7,7 @@ import pytest
 
 import tf_dtensor_rewrite as dr
 from tests.tpu.simulator import Simulator, tpu_strategy
-from tf_dtensor_rewrite.grappler_like.tpu import replicate
+from tf_dtensor_rewrite.targets.tpu import replicate
 
 
 @pytest.fixture(scope="session")

@@ -16,8 +16,8 @@ from tests.tpu.simulator import tpu_strategy
 from tf_dtensor_rewrite.graph import Builder, Graph, Value, attrs, ops
 from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.graph.kernels import is_tpu_build
-from tf_dtensor_rewrite.grappler_like.tpu.kernels import NOT_BRIDGED
-from tf_dtensor_rewrite.grappler_like.tpu.replicate import strategy_run
+from tf_dtensor_rewrite.targets.tpu.kernels import NOT_BRIDGED
+from tf_dtensor_rewrite.targets.tpu.replicate import strategy_run
 
 
 def lower(fn, mesh, dtype=tf.float32, config=None):

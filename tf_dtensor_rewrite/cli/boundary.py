@@ -13,7 +13,7 @@ from tf_dtensor_rewrite.cli.model import Converted, Feed, Source
 from tf_dtensor_rewrite.collectives.block import cut, resize
 from tf_dtensor_rewrite.collectives.local import LocalBackend
 from tf_dtensor_rewrite.graph import Builder, Graph, Value
-from tf_dtensor_rewrite.grappler_like.lower_collectives import holders, ports
+from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import holders, ports
 from tf_dtensor_rewrite.layouts import Layout, Shape
 from tf_dtensor_rewrite.runtime import blocks
 

@@ -11,7 +11,7 @@ from tf_dtensor_rewrite.cli.model import Source
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, pinned_layout
-from tf_dtensor_rewrite.grappler_like.assign_meshes import assign_meshes
+from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 
 

@@ -16,7 +16,7 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES, NATIVE, pinned_layout
 from tf_dtensor_rewrite.graph.ops import effect
-from tf_dtensor_rewrite.grappler_like.assign_meshes import assign_meshes
+from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 
 

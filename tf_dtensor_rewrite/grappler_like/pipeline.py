@@ -10,40 +10,40 @@ from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.collector import collector_paused
-from tf_dtensor_rewrite.grappler_like import tpu
-from tf_dtensor_rewrite.grappler_like.bucket_reductions import bucket_reductions
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy
-from tf_dtensor_rewrite.grappler_like.compose_exchanges import compose_exchanges
 from tf_dtensor_rewrite.grappler_like.expand import expand
-from tf_dtensor_rewrite.grappler_like.find_batch_indices import find_batch_indices
-from tf_dtensor_rewrite.grappler_like.fold_constants import fold_constants
-from tf_dtensor_rewrite.grappler_like.forward_variables import forward_variables
-from tf_dtensor_rewrite.grappler_like.fuse import fuse
+from tf_dtensor_rewrite.grappler_like.expand.compose_exchanges import compose_exchanges
 from tf_dtensor_rewrite.grappler_like.handle_cross_cluster_dependencies import (
     handle_cross_cluster_dependencies,
 )
-from tf_dtensor_rewrite.grappler_like.hoist_invariants import hoist_invariants
-from tf_dtensor_rewrite.grappler_like.inline_calls import inline_calls
-from tf_dtensor_rewrite.grappler_like.lower_collectives import lower_collectives
-from tf_dtensor_rewrite.grappler_like.lower_products import lower_products
+from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import lower_collectives
+from tf_dtensor_rewrite.grappler_like.lower.order_collectives import order_collectives
+from tf_dtensor_rewrite.grappler_like.lower.span_processes import span_processes
 from tf_dtensor_rewrite.grappler_like.mixed_precision_reduce import mixed_precision_reduce
-from tf_dtensor_rewrite.grappler_like.order_collectives import order_collectives
-from tf_dtensor_rewrite.grappler_like.order_effects import order_effects
-from tf_dtensor_rewrite.grappler_like.place_on_host import place_on_host
-from tf_dtensor_rewrite.grappler_like.propagate_layouts import propagate_layouts
-from tf_dtensor_rewrite.grappler_like.prune import prune
-from tf_dtensor_rewrite.grappler_like.regather_weights import regather_weights
-from tf_dtensor_rewrite.grappler_like.reorder_rows import reorder_rows
-from tf_dtensor_rewrite.grappler_like.simplify_arithmetic import simplify_arithmetic
+from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import propagate_layouts
+from tf_dtensor_rewrite.grappler_like.plan.reorder_rows import reorder_rows
+from tf_dtensor_rewrite.grappler_like.schedule.bucket_reductions import bucket_reductions
+from tf_dtensor_rewrite.grappler_like.schedule.order_effects import order_effects
+from tf_dtensor_rewrite.grappler_like.schedule.regather_weights import regather_weights
+from tf_dtensor_rewrite.grappler_like.simplify.find_batch_indices import find_batch_indices
+from tf_dtensor_rewrite.grappler_like.simplify.fold_constants import fold_constants
+from tf_dtensor_rewrite.grappler_like.simplify.forward_variables import forward_variables
+from tf_dtensor_rewrite.grappler_like.simplify.hoist_invariants import hoist_invariants
+from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import inline_calls
+from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
+from tf_dtensor_rewrite.grappler_like.simplify.simplify_arithmetic import simplify_arithmetic
+from tf_dtensor_rewrite.grappler_like.simplify.unflatten_matmuls import unflatten_matmuls
+from tf_dtensor_rewrite.grappler_like.simplify.xla_meaning import compile_marked
 from tf_dtensor_rewrite.grappler_like.slices import slices
-from tf_dtensor_rewrite.grappler_like.span_processes import span_processes
-from tf_dtensor_rewrite.grappler_like.unflatten_matmuls import unflatten_matmuls
-from tf_dtensor_rewrite.grappler_like.update_in_place import update_in_place
-from tf_dtensor_rewrite.grappler_like.use_onednn import use_onednn
 from tf_dtensor_rewrite.grappler_like.verify_collectives import verify_collectives
 from tf_dtensor_rewrite.grappler_like.verify_layouts import verify_layouts
-from tf_dtensor_rewrite.grappler_like.xla_meaning import compile_marked
 from tf_dtensor_rewrite.layouts import Mesh
+from tf_dtensor_rewrite.targets import tpu
+from tf_dtensor_rewrite.targets.cpu.fuse import fuse
+from tf_dtensor_rewrite.targets.cpu.lower_products import lower_products
+from tf_dtensor_rewrite.targets.cpu.update_in_place import update_in_place
+from tf_dtensor_rewrite.targets.cpu.use_onednn import use_onednn
+from tf_dtensor_rewrite.targets.gpu.place_on_host import place_on_host
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,9 @@ from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.tf_private import GraphDef
 from tf_dtensor_rewrite.grappler_like import pipeline
-from tf_dtensor_rewrite.grappler_like.infer_shapes import infer_shapes
-from tf_dtensor_rewrite.grappler_like.order_effects import order_effects, without_edges
+from tf_dtensor_rewrite.grappler_like.schedule.order_effects import order_effects
+from tf_dtensor_rewrite.grappler_like.simplify.infer_shapes import infer_shapes
+from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import without_edges
 
 _CROSSINGS = "handle_cross_cluster_dependencies"
 

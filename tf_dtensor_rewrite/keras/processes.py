@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.layouts.devices import spans_processes
-from tf_dtensor_rewrite.runtime.cluster_executable import shard_agreed
+from tf_dtensor_rewrite.runtime.cluster.executable import shard_agreed
 from tf_dtensor_rewrite.runtime.resharding import shard
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
 from tf_dtensor_rewrite.runtime.variable import Variable

@@ -12,9 +12,9 @@ from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.graph import Graph, tf_private
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.ops import Effect, effect
-from tf_dtensor_rewrite.grappler_like.taps import Taps, without_layouts
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.runtime.function import Function, Specialisation
+from tf_dtensor_rewrite.runtime.taps import Taps, without_layouts
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
 from tf_dtensor_rewrite.runtime.tracing import Trace, VariablePieces, trace
 

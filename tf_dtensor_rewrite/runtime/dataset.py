@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError
 from tf_dtensor_rewrite.layouts import Layout
-from tf_dtensor_rewrite.runtime.cluster_executable import shard_agreed
+from tf_dtensor_rewrite.runtime.cluster.executable import shard_agreed
 
 
 def distribute_dataset(dataset: tf.data.Dataset, layouts: Any) -> DistributedDataset:

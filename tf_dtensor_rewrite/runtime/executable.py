@@ -17,7 +17,7 @@ from tf_dtensor_rewrite.graph import Graph, Value, tf_private
 from tf_dtensor_rewrite.graph.exporter import export_functions
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like import pipeline
-from tf_dtensor_rewrite.grappler_like.lower_collectives import holders, ports
+from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import holders, ports
 from tf_dtensor_rewrite.layouts import Layout, Shape
 from tf_dtensor_rewrite.runtime import parcels
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec

@@ -18,7 +18,7 @@ from tf_dtensor_rewrite.graph.tf_private import record
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.runtime.arguments import Arguments
-from tf_dtensor_rewrite.runtime.cluster_executable import executable
+from tf_dtensor_rewrite.runtime.cluster.executable import executable
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec, from_distinct_blocks
 from tf_dtensor_rewrite.runtime.tracing import Trace, VariablePieces, captures_of, trace
 

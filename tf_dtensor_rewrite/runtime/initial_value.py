@@ -9,7 +9,7 @@ from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts import Layout
-from tf_dtensor_rewrite.runtime.cluster_executable import shard_agreed
+from tf_dtensor_rewrite.runtime.cluster.executable import shard_agreed
 from tf_dtensor_rewrite.runtime.function import function
 from tf_dtensor_rewrite.runtime.resharding import copy_to_mesh, shard
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec

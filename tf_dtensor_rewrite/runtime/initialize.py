@@ -12,8 +12,8 @@ import tensorflow as tf
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts import devices
-from tf_dtensor_rewrite.runtime import cluster_checkpoint
-from tf_dtensor_rewrite.runtime.roll_call import EXITING, cluster
+from tf_dtensor_rewrite.runtime.cluster import checkpoint as cluster_checkpoint
+from tf_dtensor_rewrite.runtime.cluster.roll_call import EXITING, cluster
 
 _JOBS = ("chief", "worker")
 _HEARTBEAT_TIMEOUT_MS = 20_000

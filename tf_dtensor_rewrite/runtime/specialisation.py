@@ -14,7 +14,7 @@ from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program, warn_of_large_gathers
 from tf_dtensor_rewrite.runtime import gradient
-from tf_dtensor_rewrite.runtime.cluster_executable import executable
+from tf_dtensor_rewrite.runtime.cluster.executable import executable
 from tf_dtensor_rewrite.runtime.tracing import Trace
 
 _Runner = Callable[[Sequence[Any]], list[Any]]

@@ -10,7 +10,7 @@ from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import LayoutError
 from tf_dtensor_rewrite.graph import Graph, Value
 from tf_dtensor_rewrite.grappler_like import pipeline
-from tf_dtensor_rewrite.grappler_like.assign_meshes import assign_meshes
+from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 from tf_dtensor_rewrite.report.units import in_bytes
 from tf_dtensor_rewrite.search.hardware import Hardware

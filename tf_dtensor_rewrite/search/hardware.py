@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tf_dtensor_rewrite.collectives import abstract
+from tf_dtensor_rewrite.cost.flops import flops
+from tf_dtensor_rewrite.cost.totals import Devices
 from tf_dtensor_rewrite.errors import MeshError, suggestion
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.layouts import Axes, Mesh
 from tf_dtensor_rewrite.report import Program
-from tf_dtensor_rewrite.report.flops import flops
-from tf_dtensor_rewrite.report.totals import Devices
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

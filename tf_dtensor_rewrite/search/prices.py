@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from tf_dtensor_rewrite.collectives import planner
 from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.cost.totals import Devices
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.grappler_like.expand.by_rule import expand_by_rule
 from tf_dtensor_rewrite.grappler_like.expand.scope import Placed, Scope, local_value
 from tf_dtensor_rewrite.grappler_like.expand.whole import expand_on_whole_tensors
 from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
-from tf_dtensor_rewrite.report.totals import Devices
 from tf_dtensor_rewrite.rules.assignment import Assignment, Port, assign, choose
 from tf_dtensor_rewrite.search.hardware import Hardware
 from tf_dtensor_rewrite.search.problem import Cost, Hold, Move, Stage

@@ -17,8 +17,8 @@ from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES, pinned_layo
 from tf_dtensor_rewrite.graph.containers import is_container_op
 from tf_dtensor_rewrite.graph.ir import LOOPS, item_size
 from tf_dtensor_rewrite.graph.trips import repeats
-from tf_dtensor_rewrite.grappler_like.layout_lattice import fitted
-from tf_dtensor_rewrite.grappler_like.propagate_layouts import applicable_rule
+from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted
+from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import applicable_rule
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.rules import Rule
 from tf_dtensor_rewrite.rules.notation import Factors, bind

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tf_dtensor_rewrite.graph import Graph, Value
 from tf_dtensor_rewrite.graph.ir import LOOPS
-from tf_dtensor_rewrite.grappler_like.propagate_layouts import applicable_rule
+from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import applicable_rule
 
 
 def find_state(graph: Graph) -> dict[int, int]:

@@ -9,10 +9,13 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.graph.shapes import are_compatible, merge_shapes
-from tf_dtensor_rewrite.grappler_like.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.grappler_like.expand.pending_sums import passing_sums
 from tf_dtensor_rewrite.grappler_like.expand.scope import Placed, Scope, local_value
-from tf_dtensor_rewrite.grappler_like.propagate_layouts import applicable_rule, propagate_layouts
+from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
+from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import (
+    applicable_rule,
+    propagate_layouts,
+)
 from tf_dtensor_rewrite.layouts import Axes
 from tf_dtensor_rewrite.rules import Rule, Site
 from tf_dtensor_rewrite.rules.assignment import Port, choose

@@ -8,13 +8,13 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.graph.containers import access_of
-from tf_dtensor_rewrite.grappler_like.container_layouts import (
+from tf_dtensor_rewrite.grappler_like.expand.scope import Placed, Scope, local_value
+from tf_dtensor_rewrite.grappler_like.plan.container_layouts import (
     ELEMENT_SHAPE,
     ELEMENTS,
     elements_layout,
     operand_layouts,
 )
-from tf_dtensor_rewrite.grappler_like.expand.scope import Placed, Scope, local_value
 
 
 def is_per_block(node: Node) -> bool:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.grappler_like.expand.scope import Scope
-from tf_dtensor_rewrite.grappler_like.layout_lattice import merged
-from tf_dtensor_rewrite.grappler_like.propagate_layouts import expected_assignment
+from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import merged
+from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import expected_assignment
 from tf_dtensor_rewrite.layouts import Axes, Layout
 from tf_dtensor_rewrite.rules import Rule
 

@@ -15,7 +15,7 @@ from tf_dtensor_rewrite.collectives import abstract, planner
 from tf_dtensor_rewrite.collectives.block import Block
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
-from tf_dtensor_rewrite.grappler_like.layout_lattice import fitted, merged
+from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted, merged
 from tf_dtensor_rewrite.layouts import Layout
 
 

@@ -5,8 +5,8 @@ import tensorflow as tf
 import tf_dtensor_rewrite as dr
 from tests.oracle import X4, XY, T, compare, grad
 from tf_dtensor_rewrite.graph.ops import op_def
-from tf_dtensor_rewrite.grappler_like import fusion_policy
-from tf_dtensor_rewrite.grappler_like.fusion_policy import ELEMENTWISE
+from tf_dtensor_rewrite.targets.cpu import fusion_policy
+from tf_dtensor_rewrite.targets.cpu.fusion_policy import ELEMENTWISE
 
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 0.5, 2.5, -100, 88.9, 1e30]
 LEFT, RIGHT = (np.resize(grid, (1024, 288)) for grid in np.meshgrid(SPECIAL, SPECIAL))

@@ -17,8 +17,11 @@ from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES, pinned_layo
 from tf_dtensor_rewrite.graph.containers import is_container_op
 from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.graph.ops import COMPILED, is_stateless_random
-from tf_dtensor_rewrite.grappler_like.container_layouts import ContainerLayouts, operand_layouts
-from tf_dtensor_rewrite.grappler_like.layout_lattice import agreed, fitted, merged
+from tf_dtensor_rewrite.grappler_like.plan.container_layouts import (
+    ContainerLayouts,
+    operand_layouts,
+)
+from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import agreed, fitted, merged
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.rules import Rule, rule_for
 from tf_dtensor_rewrite.rules.assignment import Assignment, Port, choose, follow

@@ -19,8 +19,8 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.ops import EXCHANGE
 from tf_dtensor_rewrite.graph.outline import outline
-from tf_dtensor_rewrite.grappler_like.order_effects import order_effects
-from tf_dtensor_rewrite.grappler_like.tpu import philox
+from tf_dtensor_rewrite.grappler_like.schedule.order_effects import order_effects
+from tf_dtensor_rewrite.targets.tpu import philox
 
 CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 """Ops that XLA compiles to nothing, so that they would never raise."""

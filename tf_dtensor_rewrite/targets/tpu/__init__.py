@@ -3,7 +3,7 @@
 per-device program -> stages -> one replica function each -> host graph -> strategy.run
 """
 
-from tf_dtensor_rewrite.grappler_like.tpu.kernels import check_kernels
-from tf_dtensor_rewrite.grappler_like.tpu.replicate import backend_for, finish
+from tf_dtensor_rewrite.targets.tpu.kernels import check_kernels
+from tf_dtensor_rewrite.targets.tpu.replicate import backend_for, finish
 
 __all__ = ["backend_for", "check_kernels", "finish"]

@@ -13,8 +13,7 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.ops import COMPILED
 from tf_dtensor_rewrite.graph.shapes import merge_shapes
-from tf_dtensor_rewrite.grappler_like.order_effects import without_edges
-from tf_dtensor_rewrite.grappler_like.xla_meaning import MUST_COMPILE, keep_xla_meaning
+from tf_dtensor_rewrite.grappler_like.simplify.xla_meaning import MUST_COMPILE, keep_xla_meaning
 
 _COPIES = frozenset(
     {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "NoOp"}
@@ -32,6 +31,16 @@ def inline_calls(graph: Graph) -> Graph:
                 node.attrs = node.attrs | {MUST_COMPILE: True}
             region.attrs = {}
     return rewrite_nodes(graph, _visit)
+
+
+def without_edges(graph: Graph) -> Graph:
+    """Drops all control edges, which leaves the order of effects to the node list."""
+    graph.targets = []
+    for node in graph.nodes:
+        node.controls = ()
+        for region in node.regions:
+            without_edges(region)
+    return graph
 
 
 def inline(b: Builder, region: Graph, operands: Sequence[Value]) -> list[Value]:

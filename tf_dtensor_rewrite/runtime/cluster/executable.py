@@ -14,16 +14,16 @@ from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.graph import Builder, Graph, Value, tf_private
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like import pipeline
-from tf_dtensor_rewrite.grappler_like.span_processes import all_hosts, copy_block, is_shared
+from tf_dtensor_rewrite.grappler_like.lower.span_processes import all_hosts, copy_block, is_shared
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.layouts.devices import spans_processes
 from tf_dtensor_rewrite.runtime import blocks
-from tf_dtensor_rewrite.runtime.executable import Executable
-from tf_dtensor_rewrite.runtime.fingerprints import (
+from tf_dtensor_rewrite.runtime.cluster.fingerprints import (
     fingerprint_program,
     fingerprint_tensors,
 )
-from tf_dtensor_rewrite.runtime.roll_call import cluster
+from tf_dtensor_rewrite.runtime.cluster.roll_call import cluster
+from tf_dtensor_rewrite.runtime.executable import Executable
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 from tf_dtensor_rewrite.runtime.tracing import VariablePieces
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tf_dtensor_rewrite.cost.totals import Devices
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.trips import regions_that_run, repeats
 from tf_dtensor_rewrite.layouts import Mesh
-from tf_dtensor_rewrite.report.totals import Devices
 
 # Ops whose result is their first operand's buffer under another name.
 _VIEWS = frozenset(

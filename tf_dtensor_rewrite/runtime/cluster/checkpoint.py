@@ -14,7 +14,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.errors import MeshError, UnsupportedError
 from tf_dtensor_rewrite.graph.tf_private import MultiDeviceSaver, TrackableSaver
 from tf_dtensor_rewrite.layouts.devices import spans_processes
-from tf_dtensor_rewrite.runtime.roll_call import cluster
+from tf_dtensor_rewrite.runtime.cluster.roll_call import cluster
 from tf_dtensor_rewrite.runtime.variable import Variable
 
 

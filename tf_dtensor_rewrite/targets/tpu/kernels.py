@@ -12,10 +12,10 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, Node, kernels
 from tf_dtensor_rewrite.graph.kernels import is_tpu_build
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX
-from tf_dtensor_rewrite.grappler_like.tpu.replicate import backend_for
-from tf_dtensor_rewrite.grappler_like.tpu.stages import CHECKS, cores_of, uses_host_resource
-from tf_dtensor_rewrite.grappler_like.tpu.substitutes import substitute
 from tf_dtensor_rewrite.layouts.replicas import strategy_of
+from tf_dtensor_rewrite.targets.tpu.replicate import backend_for
+from tf_dtensor_rewrite.targets.tpu.stages import CHECKS, cores_of, uses_host_resource
+from tf_dtensor_rewrite.targets.tpu.substitutes import substitute
 
 NOT_BRIDGED = """
     BesselI0 BesselI1 Bincount DenseBincount EuclideanNorm LogMatrixDeterminant MatrixDeterminant

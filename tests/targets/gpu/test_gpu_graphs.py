@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_dtensor_rewrite as dr
 from tests.oracle import XY, T, assert_holds, grad, layout
 from tf_dtensor_rewrite.graph import tf_private
-from tf_dtensor_rewrite.grappler_like import place_on_host
+from tf_dtensor_rewrite.targets.gpu import place_on_host
 
 GPUS = dr.Mesh(XY, [f"GPU:{index}" for index in range(4)])
 DTYPES = "float32 float16 bfloat16 float64 int8 int32 int64 uint16 bool complex64 string".split()

@@ -16,7 +16,7 @@ from tf_dtensor_rewrite.graph.components import components
 from tf_dtensor_rewrite.graph.kernels import is_tpu_build
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.graph.outline import outline
-from tf_dtensor_rewrite.grappler_like.fusion_policy import WRITES, family, is_worthwhile
+from tf_dtensor_rewrite.targets.cpu.fusion_policy import WRITES, family, is_worthwhile
 
 
 def fuse(graph: Graph) -> Graph:

@@ -13,8 +13,11 @@ from typing import NamedTuple
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ops import Effect, effect
-from tf_dtensor_rewrite.grappler_like.propagate_layouts import applicable_rule, propagate_layouts
-from tf_dtensor_rewrite.grappler_like.prune import prune
+from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import (
+    applicable_rule,
+    propagate_layouts,
+)
+from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.rules.assignment import Port, follow
 from tf_dtensor_rewrite.rules.segments import BY_EXAMPLE

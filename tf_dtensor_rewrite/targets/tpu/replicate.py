@@ -19,15 +19,15 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX, EXCHANGE
-from tf_dtensor_rewrite.grappler_like.lower_collectives import lower_collectives
-from tf_dtensor_rewrite.grappler_like.order_effects import order_effects
-from tf_dtensor_rewrite.grappler_like.prune import prune
-from tf_dtensor_rewrite.grappler_like.tpu import philox
-from tf_dtensor_rewrite.grappler_like.tpu.stages import outline_stages
-from tf_dtensor_rewrite.grappler_like.tpu.substitutes import substitute
-from tf_dtensor_rewrite.grappler_like.xla_meaning import compile_marked
+from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import lower_collectives
+from tf_dtensor_rewrite.grappler_like.schedule.order_effects import order_effects
+from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
+from tf_dtensor_rewrite.grappler_like.simplify.xla_meaning import compile_marked
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.layouts.replicas import strategy_of
+from tf_dtensor_rewrite.targets.tpu import philox
+from tf_dtensor_rewrite.targets.tpu.stages import outline_stages
+from tf_dtensor_rewrite.targets.tpu.substitutes import substitute
 
 _RUN, _CALL = "_strategy_run", "StatefulPartitionedCall"
 

@@ -52,13 +52,3 @@ def _decide_last(cond: Graph) -> None:
         b, verdict = Builder(cond.nodes).at(cond.targets[-1]), cond.results[0]
         last = b.add("Identity", [verdict], {"T": verdict.dtype}, [verdict.like()])
         last.controls, cond.results = tuple(cond.targets), [last.output]
-
-
-def without_edges(graph: Graph) -> Graph:
-    """The reverse: leaves the order of effects to the node list."""
-    graph.targets = []
-    for node in graph.nodes:
-        node.controls = ()
-        for region in node.regions:
-            without_edges(region)
-    return graph

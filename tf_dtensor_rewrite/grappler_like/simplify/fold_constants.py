@@ -23,7 +23,7 @@ from tf_dtensor_rewrite.graph import (
 from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
 from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.graph.shapes import common_shape, merge_shapes
-from tf_dtensor_rewrite.grappler_like.inline_calls import inline
+from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import inline
 
 _SHAPE_ONLY = frozenset({"Reshape", "BroadcastTo", "EnsureShape", "Tile"})
 

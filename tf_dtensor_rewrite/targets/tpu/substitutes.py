@@ -16,7 +16,7 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS
 from tf_dtensor_rewrite.graph.trips import trips
-from tf_dtensor_rewrite.grappler_like.prune import prune
+from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 
 _Substitute = Callable[..., Value | None]
 """Builds an op's result, if it has one, from a builder, the node and its operands."""

@@ -4,9 +4,9 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Value
 from tf_dtensor_rewrite.graph.importer import import_graph
-from tf_dtensor_rewrite.grappler_like.fold_constants import fold_constants
-from tf_dtensor_rewrite.grappler_like.inline_calls import inline_calls
-from tf_dtensor_rewrite.grappler_like.prune import prune
+from tf_dtensor_rewrite.grappler_like.simplify.fold_constants import fold_constants
+from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import inline_calls
+from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 
 
 def folded(fn, shape):

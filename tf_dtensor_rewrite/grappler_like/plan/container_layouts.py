@@ -14,7 +14,7 @@ from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.components import container_families
 from tf_dtensor_rewrite.graph.containers import access_of, element_of, is_container_op
 from tf_dtensor_rewrite.graph.shapes import are_compatible, common_shape
-from tf_dtensor_rewrite.grappler_like.layout_lattice import fitted, merged
+from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted, merged
 from tf_dtensor_rewrite.layouts import Layout
 
 ELEMENTS, ELEMENT_SHAPE = "_elements", "_element_shape"

@@ -1,0 +1,1 @@
+"""The last phase: turns the per-device program into the graph that one process runs."""

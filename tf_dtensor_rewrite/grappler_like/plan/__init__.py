@@ -1,0 +1,1 @@
+"""The second phase: decides how each op is divided among the devices."""

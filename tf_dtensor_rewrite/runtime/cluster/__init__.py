@@ -1,0 +1,1 @@
+"""What the runtime needs when a mesh spans several processes."""

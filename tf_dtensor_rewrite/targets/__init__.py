@@ -1,0 +1,1 @@
+"""What differs between CPUs, GPUs and TPUs."""
