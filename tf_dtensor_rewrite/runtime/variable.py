@@ -157,7 +157,7 @@ class Variable(BaseResourceVariable):
                 f"Cannot assign a {value.dtype.name} value of shape {value.shape} to the variable "
                 f"{self.name!r}, which is {self.dtype.name} of shape {self.shape}."
             )
-        if stays_sharded:
+        if tf.executing_eagerly():  # In a cluster, `shard` sees that all processes give one value.
             return shard(value, self.layout).blocks
         if not value.shape.is_fully_defined():
             value = tf.ensure_shape(value, self.shape)
