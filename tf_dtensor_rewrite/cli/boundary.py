@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from tf_dtensor_rewrite.cli.model import Converted, Feed, Source
+from tf_dtensor_rewrite.collectives.backend import Backend
 from tf_dtensor_rewrite.collectives.block import cut, resize
-from tf_dtensor_rewrite.collectives.local import LocalBackend
 from tf_dtensor_rewrite.graph import Builder, Graph, Value
 from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import holders, ports
 from tf_dtensor_rewrite.layouts import Layout, Shape
@@ -23,7 +23,7 @@ _HOST = "/device:CPU:0"
 def with_whole_tensors(
     lowered: Graph,
     program: Graph,
-    backend: LocalBackend,
+    backend: Backend,
     sources: Sequence[Source],
     shapes: Sequence[Shape | None],
 ) -> Converted:

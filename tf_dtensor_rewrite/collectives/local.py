@@ -1,15 +1,12 @@
-"""The back end for the CPU devices of one process, where a graph edge shares a buffer for free.
-
-It also defines what a back end is: the others override what they do differently.
-"""
+"""The back end for the CPU devices of one process, where a graph edge shares a buffer for free."""
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite.collectives.backend import Group, PerDevice
+from tf_dtensor_rewrite.collectives.send_recv import SendRecv
 from tf_dtensor_rewrite.graph import Builder, Value
 
 _PAIRWISE = {"Add": "AddV2", "Mul": "Mul", "Max": "Maximum", "Min": "Minimum"}
@@ -18,27 +15,14 @@ _PAIRWISE |= {"Any": "LogicalOr", "All": "LogicalAnd"}
 _SMALL_BYTES = 1 << 16
 """Up to here an edge costs more than a copy, so one device merges for all of its group."""
 
-PerDevice = Mapping[str, Value]
-
-
-class Group(NamedTuple):
-    """The devices of one collective, in block order, and the operands of those in this process."""
-
-    devices: tuple[str, ...]
-    values: PerDevice
-
 
 class LocalBackend:
-    """Lowers the collectives of one program to ordinary ops that read other devices' values.
-
-    Attributes:
-        shares_replicas: Whether a value that is the same on several devices is computed once.
-    """
+    """Lowers the collectives of one program to ordinary ops that read other devices' values."""
 
     shares_replicas = True
 
     def __init__(self) -> None:
-        self._transfers = itertools.count()
+        self._send_recv = SendRecv()
 
     def all_reduce(self, b: Builder, group: Group, reduction: str) -> PerDevice:
         total = combine(b.on(group.devices[0]), list(group.values.values()), reduction)
@@ -63,12 +47,14 @@ class LocalBackend:
             b.on(group.devices[0])
             return dict(zip(group.devices, b.Split(split, merge(values), num_split=len(values))))
         merged = {}
-        for device, parts in self.deal(b, group, split).items():
+        for device, parts in self._distribute_parts(b, group, split).items():
             b.on(device)
             merged[device] = merge(parts)
         return merged
 
-    def deal(self, b: Builder, group: Group, split: int) -> Mapping[str, Sequence[Value]]:
+    def _distribute_parts(
+        self, b: Builder, group: Group, split: int
+    ) -> Mapping[str, Sequence[Value]]:
         """Splits each device's value, and gives the i-th device everyone's i-th part."""
         count = len(group.devices)
         parts = [b.on(d).Split(split, v, num_split=count) for d, v in group.values.items()]
@@ -77,24 +63,14 @@ class LocalBackend:
     def move(
         self, b: Builder, value: Value, sender: str, receiver: str, between_meshes: bool
     ) -> Value:
-        """Makes one device's value available on another, for an exchange."""
         return self.send(b, value, sender, receiver) if between_meshes else value
 
     def send(self, b: Builder, value: Value, sender: str, receiver: str) -> Value:
-        """Moves a value through a Send and a Recv, keyed by their place in the program."""
-        attrs = {
-            "tensor_name": f"transfer_{next(self._transfers)}",
-            "send_device": sender,
-            "send_device_incarnation": 0,
-            "recv_device": receiver,
-        }
-        send = b.on(sender).add("Send", [value], attrs | {"T": value.dtype}, [])
-        recv = b.on(receiver).add("Recv", [], attrs | {"tensor_type": value.dtype}, [value.like()])
-        recv.controls = (send,)  # In a loop or a branch, this also tells the Recv when to run.
-        return recv.output
+        """Moves a value between meshes, where the transfer should show in the graph."""
+        return self._send_recv.transfer(b, value, sender, receiver)
 
     def prepare(self) -> None:
-        """Does what must happen once before the program's first run."""
+        """Graph edges need no preparation."""
 
 
 def combine(b: Builder, values: Sequence[Value], reduction: str) -> Value:

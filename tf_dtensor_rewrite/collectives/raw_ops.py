@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import carriers
+from tf_dtensor_rewrite.collectives.backend import Group, PerDevice
 from tf_dtensor_rewrite.collectives.groups import (
     FIRST_SHARED_KEY,
     Instance,
@@ -14,7 +15,8 @@ from tf_dtensor_rewrite.collectives.groups import (
     ranked,
 )
 from tf_dtensor_rewrite.collectives.links import Link
-from tf_dtensor_rewrite.collectives.local import Group, LocalBackend, PerDevice, combine
+from tf_dtensor_rewrite.collectives.local import combine
+from tf_dtensor_rewrite.collectives.send_recv import SendRecv
 from tf_dtensor_rewrite.graph import Builder, Value
 from tf_dtensor_rewrite.layouts.devices import host_of, is_gpu, is_local
 
@@ -24,7 +26,7 @@ Parts = Mapping[str, Sequence[Value]]
 """For each local device, one value from each member of its group, in block order."""
 
 
-class RawOpsBackend(LocalBackend):
+class RawOpsBackend:
     """Every device computes its own copy of a replicated value, and collectives are kernels.
 
     Args:
@@ -34,12 +36,12 @@ class RawOpsBackend(LocalBackend):
     shares_replicas = False
 
     def __init__(self, first_shared_key: int = FIRST_SHARED_KEY) -> None:
-        super().__init__()
+        self._send_recv = SendRecv()
         self.instances = Instances(first_shared_key)
         self._broadcasts: list[tuple[Link, Instance, Value]] = []
 
     def all_reduce(self, b: Builder, group: Group, reduction: str) -> PerDevice:
-        dtype = _operand(group).dtype
+        dtype = group.operand.dtype
         if _travels(group) and dtype.is_complex and reduction == "Add":
             pairs = {d: b.on(d).Bitcast(v, type=dtype.real_dtype) for d, v in group.values.items()}
             sums = self.all_reduce(b, Group(group.devices, pairs), reduction)
@@ -60,7 +62,15 @@ class RawOpsBackend(LocalBackend):
             return self._carry(b, "CollectiveGatherV2", group)
         return {d: b.on(d).concat(parts, join) for d, parts in self._gather(b, group).items()}
 
-    def deal(self, b: Builder, group: Group, split: int) -> Parts:
+    def reduce_scatter(self, b: Builder, group: Group, split: int) -> PerDevice:
+        received = self._distribute_parts(b, group, split)
+        return {d: combine(b.on(d), parts, "Add") for d, parts in received.items()}
+
+    def all_to_all(self, b: Builder, group: Group, join: int, split: int) -> PerDevice:
+        received = self._distribute_parts(b, group, split)
+        return {d: b.on(d).concat(parts, join) for d, parts in received.items()}
+
+    def _distribute_parts(self, b: Builder, group: Group, split: int) -> Parts:
         """An all-to-all. A reduce-scatter is built on it too, as the CPU has no kernel for one."""
         count, stacks, cuts = len(group.devices), {}, {}
         for device, value in group.values.items():
@@ -86,7 +96,7 @@ class RawOpsBackend(LocalBackend):
             return link.carry(b, value)
         if value.dtype == tf.string and (is_gpu(sender) or is_gpu(receiver)):
             return value  # A GPU's strings stay on its host.
-        return self.send(b, value, sender, receiver)
+        return self._send_recv.transfer(b, value, sender, receiver)
 
     def prepare(self) -> None:
         self.instances.greet_groups()
@@ -118,10 +128,10 @@ class RawOpsBackend(LocalBackend):
         """Runs a collective that only moves data, on any dtype."""
         packed = {d: carriers.pack(b.on(d), value) for d, value in group.values.items()}
         moved = self._run(b, op, Group(group.devices, packed))
-        return {d: carriers.unpack(b.on(d), value, _operand(group)) for d, value in moved.items()}
+        return {d: carriers.unpack(b.on(d), value, group.operand) for d, value in moved.items()}
 
     def _run(self, b: Builder, op: str, group: Group, **attrs: Any) -> PerDevice:
-        operand, instance = _operand(group), self.instances.take(ranked(group.devices))
+        operand, instance = group.operand, self.instances.take(ranked(group.devices))
         result = operand.like()
         if op == "CollectiveGatherV2":
             result.shape = (len(group.devices) * operand.sizes[0], *operand.sizes[1:])
@@ -133,13 +143,9 @@ class RawOpsBackend(LocalBackend):
         return results
 
 
-def _operand(group: Group) -> Value:
-    return next(iter(group.values.values()))
-
-
 def _travels(group: Group) -> bool:
     """Whether a kernel can take the operand. It fixes the shape at its first run."""
-    value = _operand(group)
+    value = group.operand
     return carriers.has_carrier(value.dtype) and value.is_static and value.size > 0
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
+from tf_dtensor_rewrite.collectives.backend import Backend
 from tf_dtensor_rewrite.collectives.local import LocalBackend
 from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
 from tf_dtensor_rewrite.collectives.xla import XlaBackend
@@ -59,7 +60,7 @@ class Job:
 
     config: Config
     mesh: Mesh | None = None
-    backend: LocalBackend | None = None
+    backend: Backend | None = None
     whole_tensors: bool = False
     portable: bool = True
 
@@ -165,9 +166,7 @@ def partition(graph: Graph, mesh: Mesh | None, config: Config) -> Graph:
     return run(graph, PARTITION, Job(config, mesh))
 
 
-def finish(
-    program: Graph, backend: LocalBackend, config: Config, *, portable: bool = True
-) -> Graph:
+def finish(program: Graph, backend: Backend, config: Config, *, portable: bool = True) -> Graph:
     """The graph that this process runs, in stock TensorFlow ops. Leaves the program as it is."""
     if isinstance(backend, XlaBackend):
         return tpu.finish(program, backend)
@@ -177,7 +176,7 @@ def finish(
     return run(program.copy(), names, Job(config, backend=backend, portable=portable))
 
 
-def backend_for(program: Graph, config: Config) -> LocalBackend:
+def backend_for(program: Graph, config: Config) -> Backend:
     """A fresh back end of the kind that the config and the program's devices call for."""
     meshes = program.meshes()
     if any(mesh.device_type == "TPU" for mesh in meshes):

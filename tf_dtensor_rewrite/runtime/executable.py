@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.collectives.local import LocalBackend
+from tf_dtensor_rewrite.collectives.backend import Backend
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.graph import Graph, Value, tf_private
 from tf_dtensor_rewrite.graph.exporter import export_functions
@@ -47,7 +47,7 @@ class Executable:
         captures: Sequence[Any],
         shapes: Sequence[Shape | None],
         config: Config,
-        backend: LocalBackend | None = None,
+        backend: Backend | None = None,
     ) -> None:
         for mesh in program.meshes():
             mesh.check_runnable()
@@ -124,13 +124,13 @@ def _getter(places: Sequence[int]) -> _Getter:
     return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
-def _feeder(param: Value, backend: LocalBackend) -> _Getter | None:
+def _feeder(param: Value, backend: Backend) -> _Getter | None:
     """Picks the blocks that the function takes of a sharded argument."""
     pairs = enumerate(holders(param, backend).items())
     return _getter([place for place, (d, holder) in pairs if d == holder]) if param.layout else None
 
 
-def _bind(graph: Graph, captures: Sequence[tuple[Value, Any]], backend: LocalBackend) -> list[Any]:
+def _bind(graph: Graph, captures: Sequence[tuple[Value, Any]], backend: Backend) -> list[Any]:
     """What feeds the graph's last parameters. Blocks in this process's memory go in parcels."""
     first = len(graph.params) - sum(len(ports(param, backend)) for param, _ in captures)
     params, loose, packed = iter(graph.params[first:]), list[Any](), []

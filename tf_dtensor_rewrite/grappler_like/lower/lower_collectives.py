@@ -4,16 +4,17 @@
     ->  p0 = MatMul(x0, w0) on CPU:0; p1 = MatMul(x1, w1) on CPU:1; y = AddN(p0, p1) on CPU:0
 
 Each parameter and result becomes several, in the order of `ports`. A loop or a branch stays one
-node that spans the devices: with one a device, transfers inside it would hang.
+node that spans the devices: with one a device, transfers inside it would hang. A control edge
+becomes one for each device, from that device's copy of the one node to its copy of the other.
 """
 
 import functools
 from collections.abc import Hashable, Sequence
 
 from tf_dtensor_rewrite.collectives import abstract
+from tf_dtensor_rewrite.collectives.backend import Backend, Group, PerDevice
 from tf_dtensor_rewrite.collectives.block import cut
 from tf_dtensor_rewrite.collectives.exchange import assemble
-from tf_dtensor_rewrite.collectives.local import Group, LocalBackend, PerDevice
 from tf_dtensor_rewrite.collectives.routing import Piece, Routing, everything
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import BRANCHES
@@ -25,25 +26,29 @@ HOST = ""
 """Stands for the device of a value that lies outside every mesh."""
 
 
-def lower_collectives(program: Graph, backend: LocalBackend) -> Graph:
+def lower_collectives(program: Graph, backend: Backend) -> Graph:
     unroller = _Unroller(backend)
+    controls = _Controls(program)
     graph = Graph(nodes=unroller.b.nodes, name=program.name, library=program.library)
     graph.params = unroller.spread(program.params)
     for node in program.nodes:
+        start = len(graph.nodes)
         unroller.visit(node)
+        results = unroller.copies.get(node.output, {}) if node.outputs else {}
+        controls.carry_over(node, graph.nodes[start:], results)
     graph.results = unroller.collect(program.results, program.results)
     _place_constants(graph)
     return graph
 
 
-def holders(value: Value, backend: LocalBackend) -> dict[str, str]:
+def holders(value: Value, backend: Backend) -> dict[str, str]:
     """For each local device, the one whose copy of a parameter or a result it uses."""
     if value.is_resource and value.layout:
         return _holders(value.layout, value.layout.mesh.shares_memory)
     return _holders(value.layout, backend.shares_replicas)
 
 
-def ports(value: Value, backend: LocalBackend) -> list[str]:
+def ports(value: Value, backend: Backend) -> list[str]:
     """The devices that each have their own copy of a parameter or a result."""
     return list(dict.fromkeys(holders(value, backend).values()))
 
@@ -61,8 +66,43 @@ def _places(mesh: Mesh, axes: Axes) -> dict[str, int]:
     return dict(zip(mesh.devices, mesh.index(axes).tolist()))
 
 
+class _Controls:
+    """Repeats the program's control edges for each device."""
+
+    def __init__(self, program: Graph) -> None:
+        self.awaited = {control for node in program.nodes for control in node.controls}
+        # For each awaited node and each device, the lowered nodes that finish its work there.
+        self.finishers: dict[Node, dict[str, list[Node]]] = {}
+
+    def carry_over(self, node: Node, lowered: Sequence[Node], results: PerDevice) -> None:
+        """Gives a node's controls to the nodes that it was lowered to, which made `results`."""
+        if not node.controls and node not in self.awaited:
+            return
+        working = dict.fromkeys(new for new in lowered if new.op != "Const")
+        for new in working:
+            if not any(need in working and need.device == new.device for need in new.needs):
+                new.controls = tuple(dict.fromkeys([*new.controls, *self.waits(node, new.device)]))
+        finishers = self.finishers[node] = {}
+        for device, value in results.items():
+            # A result may be a constant or an operand. Then the node's own controls are passed on.
+            passed_on = [] if value.node in working else self.waits(node, device)
+            makers = [value.node] if value.node and value.const is None else []
+            finishers[device] = makers + passed_on
+        for new in () if results else working:
+            finishers[new.device] = [new]
+
+    def waits(self, node: Node, device: str) -> list[Node]:
+        """What a node waits for on a device. If a control has no copy there, all of its copies."""
+        found: list[Node] = []
+        for control in node.controls:
+            finishers = self.finishers[control]
+            for each in [device] if device in finishers else finishers:
+                found += finishers[each]
+        return found
+
+
 class _Unroller:
-    def __init__(self, backend: LocalBackend) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.backend, self.b = backend, Builder()
         self.copies: dict[Value, PerDevice] = {}
 
