@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
-from tests.oracle import XY, T, compare, grad, kinds
+from tests.oracle import XY, T, assert_holds, compare, grad, kinds
 from tests.rules.samples import with_gradients
 
 PLAIN = dr.Config(fuse=False)
@@ -36,6 +36,10 @@ def test_any_window_gives_the_unsharded_values_and_gradients(seed):
 
 
 def test_padding_takes_no_gradient_from_a_window_of_minus_infinity():
+    """The oracle is eager TensorFlow. In a graph, oneDNN's kernel takes the place of MaxPoolGrad,
+    and it loses the gradient of such a window in the padding: its results do not add up.
+    """
+
     def pool(x, weights):
         attrs = {"ksize": [1, 3, 1, 1], "strides": [1] * 4, "padding": "SAME"}
         y = tf.raw_ops.MaxPool(input=x, **attrs)
@@ -43,7 +47,12 @@ def test_padding_takes_no_gradient_from_a_window_of_minus_infinity():
         lowest = operands | {"orig_output": x}
         return y, tf.raw_ops.MaxPoolGrad(**operands), tf.raw_ops.MaxPoolGradGrad(**lowest)
 
-    compare(pool, T((1, 7, 2, 1), "-x--", value=float("-inf")), T((1, 7, 2, 1), "-x--"))
+    x, weights = T((1, 7, 2, 1), "-x--", value=float("-inf")), T((1, 7, 2, 1), "-x--")
+    mesh = dr.Mesh({"x": 4})
+    results = dr.function(pool)(x.sharded(mesh), weights.sharded(mesh))
+    for got, want in zip(results, pool(x.plain(), weights.plain()), strict=True):
+        assert_holds(got, want)
+    assert results[1].numpy().sum() == pytest.approx(weights.array().sum(), abs=1e-5)
 
 
 def test_a_convolution_moves_only_its_halos(config):
