@@ -76,7 +76,7 @@ def test_after_pass_sees_every_stage_and_each_survives_export(config):
 
     options = dr.Config(collectives=config.collectives, after_pass=round_trip)
     compare(gram, T((5, 4), "-x"), mesh=MESH, config=options)
-    assert {*pipeline.PARTITION, *pipeline.FINISH} <= set(seen) <= set(PASSES)
+    assert {*pipeline.PARTITION, "lower_collectives", "fuse"} <= set(seen) <= set(PASSES)
 
 
 def test_the_input_is_left_as_it_was():

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import abstract
+from tf_dtensor_rewrite.collectives.backend import Group, PerDevice
 from tf_dtensor_rewrite.collectives.local import LocalBackend
 from tf_dtensor_rewrite.graph import Builder, Node, Value, attrs
 
@@ -22,19 +23,35 @@ _ELEMENTS = {tf.bool: "i1", tf.bfloat16: "bf16"}
 _ELEMENTS |= {tf.complex64: "complex<f32>", tf.complex128: "complex<f64>"}
 
 
-class XlaBackend(LocalBackend):
-    """Lowers a program that has a TPU mesh. What stays on the host uses plain graph edges.
+class XlaBackend:
+    """Lowers the collectives that stay on a TPU's host, where they are plain graph edges.
 
-    Attributes:
-        on_host: Whether the host's CPU stands in for the cores, and nothing is compiled.
+    Those that the cores run are gone by then: `collective` lowers them inside each computation.
     """
 
-    def __init__(self, *, on_host: bool = False) -> None:
-        super().__init__()
-        self.on_host = self.shares_replicas = on_host
+    def __init__(self, *, shares_replicas: bool) -> None:
+        self.shares_replicas = shares_replicas
+        self._edges = LocalBackend()
 
-    def send(self, b: Builder, value: Value, sender: str, receiver: str) -> Value:
+    def all_reduce(self, b: Builder, group: Group, reduction: str) -> PerDevice:
+        return self._edges.all_reduce(b, group, reduction)
+
+    def all_gather(self, b: Builder, group: Group, join: int) -> PerDevice:
+        return self._edges.all_gather(b, group, join)
+
+    def reduce_scatter(self, b: Builder, group: Group, split: int) -> PerDevice:
+        return self._edges.reduce_scatter(b, group, split)
+
+    def all_to_all(self, b: Builder, group: Group, join: int, split: int) -> PerDevice:
+        return self._edges.all_to_all(b, group, join, split)
+
+    def move(
+        self, b: Builder, value: Value, sender: str, receiver: str, between_meshes: bool
+    ) -> Value:
         return value  # TensorFlow's runtime carries an edge to a core, and between a pod's hosts.
+
+    def prepare(self) -> None:
+        """Graph edges need nothing before their first use."""
 
 
 def lookup(b: Builder, table: Sequence[Any] | np.ndarray) -> Value:

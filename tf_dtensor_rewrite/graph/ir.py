@@ -144,12 +144,6 @@ class Node:
         return self.outputs[0]
 
     @property
-    def is_float32_on_cpu(self) -> bool:
-        """Whether it is among the ops whose kernels have been measured, and can be chosen."""
-        is_on_cpu = self.mesh.device_type == "CPU" if self.mesh else "CPU" in self.device
-        return is_on_cpu and self.output.dtype == tf.float32
-
-    @property
     def has_fixed_sizes(self) -> bool:
         """Whether every operand and result has a known shape, with no size of zero."""
         return all(value.is_static and value.size for value in (*self.inputs, *self.outputs))

@@ -1,14 +1,9 @@
 """The order of the passes. The decorator, Keras and the command line all come through here."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 
 from tf_dtensor_rewrite.collectives.backend import Backend
-from tf_dtensor_rewrite.collectives.local import LocalBackend
-from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
-from tf_dtensor_rewrite.collectives.xla import XlaBackend
 from tf_dtensor_rewrite.config import Config
-from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.collector import collector_paused
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy
@@ -39,33 +34,11 @@ from tf_dtensor_rewrite.grappler_like.slices import slices
 from tf_dtensor_rewrite.grappler_like.verify_collectives import verify_collectives
 from tf_dtensor_rewrite.grappler_like.verify_layouts import verify_layouts
 from tf_dtensor_rewrite.layouts import Mesh
-from tf_dtensor_rewrite.targets import tpu
-from tf_dtensor_rewrite.targets.cpu.fuse import fuse
-from tf_dtensor_rewrite.targets.cpu.lower_products import lower_products
-from tf_dtensor_rewrite.targets.cpu.update_in_place import update_in_place
-from tf_dtensor_rewrite.targets.cpu.use_onednn import use_onednn
-from tf_dtensor_rewrite.targets.gpu.place_on_host import place_on_host
+from tf_dtensor_rewrite.targets import catalogue
+from tf_dtensor_rewrite.targets.catalogue import target_for
+from tf_dtensor_rewrite.targets.protocol import Job, Pass
 
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """What a pass may need besides the graph.
-
-    Attributes:
-        mesh: Where values that have no mesh go.
-        backend: What lowers the collectives. By default, a fresh one from `backend_for`.
-        whole_tensors: Whether the graph stays as it is, with no later pass to cut it into blocks.
-        portable: Whether the graph may be stored, and run by another build of TensorFlow.
-    """
-
-    config: Config
-    mesh: Mesh | None = None
-    backend: Backend | None = None
-    whole_tensors: bool = False
-    portable: bool = True
-
-
-PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
+PASSES: dict[str, Pass] = {
     "verify_layouts": lambda graph, job: verify_layouts(graph, job.config.uneven),
     "verify_collectives": lambda graph, job: verify_collectives(graph),
     "inline_calls": lambda graph, job: inline_calls(graph),
@@ -86,25 +59,20 @@ PASSES: dict[str, Callable[[Graph, Job], Graph]] = {
     "compose_exchanges": lambda graph, job: compose_exchanges(graph),
     "regather_weights": lambda graph, job: regather_weights(graph),
     "bucket_reductions": lambda graph, job: bucket_reductions(
-        graph, shared_memory=is_local(graph, job.config)
+        graph, shared_memory=target_for(graph, job.config).shares_memory
     ),
     "mixed_precision_reduce": lambda graph, job: mixed_precision_reduce(
         graph, job.config.bf16_max_group_size
     ),
-    "check_tpu_kernels": lambda graph, job: tpu.check_kernels(graph, job.config),
     "span_processes": lambda graph, job: span_processes(graph),
-    "update_in_place": lambda graph, job: update_in_place(graph),
-    "lower_products": lambda graph, job: lower_products(graph),
-    "use_onednn": lambda graph, job: graph if job.portable else use_onednn(graph),
     "lower_collectives": lambda graph, job: lower_collectives(
         graph, job.backend or backend_for(graph, job.config)
     ),
-    "place_on_host": lambda graph, job: place_on_host(graph),
     "order_effects": lambda graph, job: order_effects(graph),
     "compile_marked": lambda graph, job: compile_marked(graph),
     "order_collectives": lambda graph, job: order_collectives(graph),
     "cluster_ops_by_policy": lambda graph, job: cluster_ops_by_policy(graph, job.config),
-    "fuse": lambda graph, job: fuse(graph),
+    **catalogue.PASSES,
 }
 """Every pass by its name. A pass may change the graph that it is given."""
 
@@ -130,20 +98,6 @@ PARTITION = (
     "mixed_precision_reduce",
     "check_tpu_kernels",
 )
-TUNE = ("update_in_place", "lower_products", "use_onednn")
-FINISH = (
-    "span_processes",
-    *TUNE,
-    "prune",
-    "lower_collectives",
-    "prune",
-    "place_on_host",
-    "order_effects",
-    "order_collectives",
-    "compile_marked",
-    "cluster_ops_by_policy",
-)
-FUSE = ("fuse", "prune")
 
 
 @collector_paused()
@@ -168,27 +122,28 @@ def partition(graph: Graph, mesh: Mesh | None, config: Config) -> Graph:
 
 def finish(program: Graph, backend: Backend, config: Config, *, portable: bool = True) -> Graph:
     """The graph that this process runs, in stock TensorFlow ops. Leaves the program as it is."""
-    if isinstance(backend, XlaBackend):
-        return tpu.finish(program, backend)
-    names: Sequence[str] = FINISH + FUSE if config.fuse else FINISH
-    if config.oplist or config.cluster_policy:  # They look for the ops that the user wrote.
-        names = [name for name in names if name not in TUNE]
-    return run(program.copy(), names, Job(config, backend=backend, portable=portable))
+    job = Job(config, backend=backend, portable=portable)
+    return run(program.copy(), finishing_passes(program, job), job)
+
+
+def finishing_passes(program: Graph, job: Job) -> list[str]:
+    """The passes from a per-device program to stock ops, with its target's own among them."""
+    own = target_for(program, job.config).passes(job)
+    return [
+        "span_processes",
+        *own.per_device,
+        "prune",
+        "lower_collectives",
+        "prune",
+        *own.unrolled,
+        "order_effects",
+        "order_collectives",
+        "compile_marked",
+        "cluster_ops_by_policy",
+        *own.last,
+    ]
 
 
 def backend_for(program: Graph, config: Config) -> Backend:
     """A fresh back end of the kind that the config and the program's devices call for."""
-    meshes = program.meshes()
-    if any(mesh.device_type == "TPU" for mesh in meshes):
-        return tpu.backend_for(meshes, config)
-    if config.collectives == "xla":
-        raise MeshError('The "xla" back end needs a mesh made with Mesh(axes, strategy=...).')
-    if config.collectives == "local" and any(len(mesh.local) < mesh.size for mesh in meshes):
-        raise MeshError('The "local" back end cannot reach other processes. Use "raw_ops".')
-    return LocalBackend() if is_local(program, config) else RawOpsBackend()
-
-
-def is_local(program: Graph, config: Config) -> bool:
-    """Whether the program's collectives will be plain graph edges."""
-    one_host = all(mesh.shares_memory for mesh in program.meshes())
-    return config.collectives == "local" or (config.collectives == "auto" and one_host)
+    return target_for(program, config).backend()

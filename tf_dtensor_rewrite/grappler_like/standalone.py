@@ -13,6 +13,7 @@ from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.grappler_like.schedule.order_effects import order_effects
 from tf_dtensor_rewrite.grappler_like.simplify.infer_shapes import infer_shapes
 from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import without_edges
+from tf_dtensor_rewrite.targets.catalogue import READ_CONTROL_EDGES
 
 _CROSSINGS = "handle_cross_cluster_dependencies"
 
@@ -21,7 +22,7 @@ _CROSSINGS = "handle_cross_cluster_dependencies"
 _IN_PLACE = frozenset(
     {_CROSSINGS, "cluster_ops_by_policy", "mixed_precision_reduce", *pipeline.VERIFY}
 )
-_ON_EDGES = frozenset({"order_collectives", "compile_marked", "cluster_ops_by_policy", "fuse"})
+_ON_EDGES = READ_CONTROL_EDGES | {"order_collectives", "compile_marked", "cluster_ops_by_policy"}
 _ON_MESHES = frozenset({"propagate_layouts", "expand", "lower_collectives"})
 
 

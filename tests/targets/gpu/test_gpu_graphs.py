@@ -9,7 +9,9 @@ import tensorflow as tf
 import tf_dtensor_rewrite as dr
 from tests.oracle import XY, T, assert_holds, grad, layout
 from tf_dtensor_rewrite.graph import tf_private
-from tf_dtensor_rewrite.targets.gpu import place_on_host
+from tf_dtensor_rewrite.grappler_like import pipeline
+from tf_dtensor_rewrite.targets.cpu import CpuTarget
+from tf_dtensor_rewrite.targets.gpu import GpuTarget, place_on_host
 
 GPUS = dr.Mesh(XY, [f"GPU:{index}" for index in range(4)])
 DTYPES = "float32 float16 bfloat16 float64 int8 int32 int64 uint16 bool complex64 string".split()
@@ -92,6 +94,7 @@ def test_all_gpus_start_their_collectives_in_one_order():
 def test_an_update_without_a_kernel_works_on_a_copy_on_the_host(monkeypatch):
     """CPUs stand in for the GPUs, so that the rewritten graph can run."""
     mesh, real = dr.Mesh(XY), place_on_host.has_gpu_kernel
+    monkeypatch.setattr(pipeline, "target_for", lambda _, c: GpuTarget(CpuTarget([mesh], c)))
     monkeypatch.setattr(place_on_host, "is_gpu", lambda device: device in mesh.devices[1:])
     monkeypatch.setattr(
         place_on_host, "has_gpu_kernel", lambda op, attrs: "Apply" not in op and real(op, attrs)

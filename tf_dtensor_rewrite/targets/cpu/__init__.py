@@ -1,1 +1,54 @@
-"""The CPU target."""
+"""The target for CPUs, of one process or of several. An abstract mesh is planned as for these."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from tf_dtensor_rewrite.collectives.backend import Backend
+from tf_dtensor_rewrite.collectives.local import LocalBackend
+from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
+from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.errors import MeshError
+from tf_dtensor_rewrite.graph import Builder, Value
+from tf_dtensor_rewrite.layouts import Mesh
+from tf_dtensor_rewrite.targets.cpu import fuse, lower_products, update_in_place, use_onednn
+from tf_dtensor_rewrite.targets.protocol import Job, OwnPasses, Pass, returned_together
+
+PASSES: dict[str, Pass] = {
+    "update_in_place": lambda graph, job: update_in_place.update_in_place(graph),
+    "lower_products": lambda graph, job: lower_products.lower_products(graph),
+    "use_onednn": lambda graph, job: graph if job.portable else use_onednn.use_onednn(graph),
+    "fuse": lambda graph, job: fuse.fuse(graph),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuTarget:
+    """TensorFlow's executor runs the ops one by one, but for the clusters where XLA is faster."""
+
+    meshes: Sequence[Mesh]
+    config: Config
+
+    @property
+    def shares_memory(self) -> bool:
+        if self.config.collectives == "auto":
+            return all(mesh.shares_memory for mesh in self.meshes)
+        return self.config.collectives == "local"
+
+    def backend(self) -> Backend:
+        if self.config.collectives == "xla":
+            raise MeshError('The "xla" back end needs a mesh made with Mesh(axes, strategy=...).')
+        spans_processes = any(len(mesh.local) < mesh.size for mesh in self.meshes)
+        if self.config.collectives == "local" and spans_processes:
+            raise MeshError('The "local" back end cannot reach other processes. Use "raw_ops".')
+        return LocalBackend() if self.shares_memory else RawOpsBackend()
+
+    def hold_back(self, b: Builder, value: Value, until: Value) -> Value:
+        return returned_together(b, "IdentityN", value, until)
+
+    def passes(self, job: Job) -> OwnPasses:
+        # The user's cluster policies look for the ops that the user wrote.
+        keeps_ops = self.config.oplist or self.config.cluster_policy
+        return OwnPasses(
+            per_device=() if keeps_ops else ("update_in_place", "lower_products", "use_onednn"),
+            last=("fuse", "prune") if self.config.fuse else (),
+        )

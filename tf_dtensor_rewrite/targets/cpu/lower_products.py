@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ops import PRODUCTS
 from tf_dtensor_rewrite.rules import rule_for
+from tf_dtensor_rewrite.targets.cpu.placement import is_float32_on_cpu
 
 _LARGE_OPERAND = 1 << 16
 
@@ -75,7 +76,7 @@ def _is_second_reshape(node: Node) -> bool:
 def _operands(node: Node) -> list[_Operand] | None:
     """The two factors and the result, unless a dimension is broadcast, repeated or summed alone."""
     values = [*node.inputs, node.output]
-    is_plain = len(values) == 3 and node.is_float32_on_cpu and node.has_fixed_sizes
+    is_plain = len(values) == 3 and is_float32_on_cpu(node) and node.has_fixed_sizes
     if not is_plain or not (found := rule_for(node)):
         return None
     terms = ["".join(term) for term in (*found[1].operands, *found[1].results)]

@@ -6,6 +6,7 @@ TensorScatterAdd(x, i, d)       ->      ScatterNdNonAliasingAdd(x, i, d)
 
 from tf_dtensor_rewrite.graph import Graph, Value
 from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.targets.cpu.placement import is_float32_on_cpu
 
 _IN_PLACE = {"AddV2": "AssignAddVariableOp", "Sub": "AssignSubVariableOp"}
 
@@ -16,7 +17,7 @@ def update_in_place(graph: Graph) -> Graph:
     for node in graph.nodes:
         for region in node.regions:
             update_in_place(region)
-        if node.op == "TensorScatterAdd" and node.is_float32_on_cpu:  # Its kernel always copies.
+        if node.op == "TensorScatterAdd" and is_float32_on_cpu(node):  # Its kernel always copies.
             node.op = "ScatterNdNonAliasingAdd"
         if node.op == "AssignVariableOp":
             handle, value = node.inputs

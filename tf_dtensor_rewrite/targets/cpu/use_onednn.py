@@ -16,6 +16,7 @@ from tf_dtensor_rewrite.collectives.block import cut
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes, tf_private
 from tf_dtensor_rewrite.graph.attrs import defaults
 from tf_dtensor_rewrite.graph.tf_private import ONEDNN_OPS
+from tf_dtensor_rewrite.targets.cpu.placement import is_float32_on_cpu
 
 # The multiply-adds from which oneDNN's set-up pays.
 _LARGE_BATCH, _LARGE_CONVOLUTION = 1 << 20, 1 << 22
@@ -23,7 +24,7 @@ _LARGE_BATCH, _LARGE_CONVOLUTION = 1 << 20, 1 << 22
 
 def use_onednn(graph: Graph) -> Graph:
     def visit(b: Builder, node: Node) -> list[Value] | None:
-        if node.op not in _CHOICES or not (node.is_float32_on_cpu and node.has_fixed_sizes):
+        if node.op not in _CHOICES or not (is_float32_on_cpu(node) and node.has_fixed_sizes):
             return None
         return _CHOICES[node.op](b, node) if tf_private.has_onednn_kernel(node.op) else None
 

@@ -7,14 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import abstract
-from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, Node, kernels
 from tf_dtensor_rewrite.graph.kernels import is_tpu_build
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX
 from tf_dtensor_rewrite.layouts.replicas import strategy_of
-from tf_dtensor_rewrite.targets.tpu.replicate import backend_for
-from tf_dtensor_rewrite.targets.tpu.stages import CHECKS, cores_of, uses_host_resource
+from tf_dtensor_rewrite.targets.tpu.computations import CHECKS, cores_of, uses_host_resource
 from tf_dtensor_rewrite.targets.tpu.substitutes import substitute
 
 NOT_BRIDGED = """
@@ -30,10 +28,8 @@ _MOVES = {*abstract.KINDS, abstract.ALL_SCATTER}
 _ON_A_CPU = "Run it outside the function, or on a CPU mesh by way of dr.copy_to_mesh."
 
 
-def check_kernels(program: Graph, config: Config | None = None) -> Graph:
+def check_kernels(program: Graph) -> Graph:
     tpus = [mesh for mesh in program.meshes() if mesh.device_type == "TPU"]
-    if not tpus or backend_for(program.meshes(), config or Config()).on_host:
-        return program
     for mesh in tpus:
         strategy_of(mesh.devices)
     for node in substitute(program).walk():

@@ -1,64 +1,89 @@
-"""Makes each stage one function for all replicas, and puts a `strategy.run` around it.
+"""Makes each computation one function for all replicas, and puts a `strategy.run` around it.
 
-    y = Stage(x)  ->  y0, y1 = TPUReplicatedOutput(replica(TPUReplicatedInput(x0, x1)))
+    y = Call[f](x)  ->  y0, y1 = TPUReplicatedOutput(f(TPUReplicatedInput(x0, x1)))
 
-What is left for the host is unrolled over the devices like any other program.
+What is left for the host is unrolled over the devices like any other program. Meanwhile a
+computation is an attribute of its call, not a region, so that no pass for the host looks into it.
 """
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import abstract, xla, xla_exchange
-from tf_dtensor_rewrite.collectives.xla import XlaBackend
 from tf_dtensor_rewrite.config import Config
-from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX, EXCHANGE
-from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import lower_collectives
-from tf_dtensor_rewrite.grappler_like.schedule.order_effects import order_effects
+from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
-from tf_dtensor_rewrite.grappler_like.simplify.xla_meaning import compile_marked
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.layouts.replicas import strategy_of
 from tf_dtensor_rewrite.targets.tpu import philox
-from tf_dtensor_rewrite.targets.tpu.stages import outline_stages
-from tf_dtensor_rewrite.targets.tpu.substitutes import substitute
 
-_RUN, _CALL = "_strategy_run", "StatefulPartitionedCall"
+_COMPUTATION, _CALL = "_tpu_computation", "StatefulPartitionedCall"
 
 
-def backend_for(meshes: Sequence[Mesh], config: Config) -> XlaBackend:
-    """The back end for a program that has a TPU among its meshes."""
-    if config.collectives == "raw_ops":
-        raise MeshError('The "raw_ops" back end cannot reach a TPU. Use "xla" or "auto".')
-    if any(len(mesh.local) < mesh.size for mesh in meshes):
-        raise MeshError("One process drives a TPU, so its other meshes must lie in that process.")
-    return XlaBackend(on_host=config.collectives == "local")
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Computation:
+    """A function that every replica of a mesh runs."""
+
+    function: Graph
+    mesh: Mesh
 
 
-def finish(program: Graph, backend: XlaBackend) -> Graph:
-    """The graph that the host runs. Leaves the program as it is."""
-    program, calls = (program, []) if backend.on_host else outline_stages(substitute(program))
-    for index, call in enumerate(calls):
-        assert call.mesh is not None
-        run = strategy_run(replica_function(call.regions[0]), call.mesh, f"stage_{index}")
-        # Without a region the call is unrolled as a plain op, and `_join_calls` undoes that.
-        call.op, call.regions = _CALL, ()
-        call.attrs = {_RUN: run, "Tout": tuple(value.dtype for value in call.outputs)}
-    host = lower_collectives(program, backend)
-    for node in host.walk():
+def lower_computations(program: Graph, config: Config) -> Graph:
+    """Lowers the function of each computation, and makes it an attribute of its call."""
+    for node in program.nodes:
+        if node.op in CALLS and node.mesh and node.mesh.device_type == "TPU":
+            function = cluster_ops_by_policy(replica_function(node.regions[0]), config)
+            node.op, node.regions = _CALL, ()
+            node.attrs = {
+                _COMPUTATION: _Computation(function, node.mesh),
+                "Tout": tuple(value.dtype for value in node.outputs),
+            }
+        for region in node.regions:
+            lower_computations(region, config)
+    return program
+
+
+def join_replicas(host: Graph) -> Graph:
+    """Makes one call of each computation's copies, and moves all other ops off the cores."""
+    copies: dict[_Computation, list[Node]] = {}
+    for node in host.nodes:
         node.device = _host_device(node)
-    return compile_marked(_unwrapped(order_effects(prune(_join_calls(host)))))
+        for region in node.regions:
+            join_replicas(region)
+        if _COMPUTATION in node.attrs:
+            copies.setdefault(node.attrs[_COMPUTATION], []).append(node)
+    nodes = []
+    for node in host.nodes:
+        if (computation := node.attrs.get(_COMPUTATION)) is None:
+            nodes.append(node)
+        elif node is copies[computation][-1]:
+            inputs = [value for copy in copies[computation] for value in copy.inputs]
+            outputs = [value for copy in copies[computation] for value in copy.outputs]
+            attrs = {_COMPUTATION: computation}
+            nodes.append(Node(_CALL, inputs, attrs, outputs, origin=node.origin))
+    host.nodes = nodes
+    return host
 
 
-def replica_function(stage: Graph) -> Graph:
-    """A stage in ops that XLA compiles."""
-    replica = prune(rewrite_nodes(stage.copy(), _lower))
+def replicate(host: Graph) -> Graph:
+    """Makes the call of each computation a `strategy.run`."""
+    calls = [node for node in host.walk() if _COMPUTATION in node.attrs]
+    for index, call in enumerate(calls):
+        computation = call.attrs[_COMPUTATION]
+        run = strategy_run(computation.function, computation.mesh, f"computation_{index}")
+        call.attrs, call.regions = {}, (run,)
+    return _without_call(host) if calls and host.nodes == calls[:1] else host
+
+
+def replica_function(computation: Graph) -> Graph:
+    """A computation in ops that XLA compiles."""
+    replica = prune(rewrite_nodes(computation.copy(), _lower))
     replica.name, replica.attrs = "replica", {}
     for node in replica.walk():
         node.device, node.mesh = "", None
@@ -112,7 +137,7 @@ def strategy_run(replica: Graph, mesh: Mesh, name: str) -> Graph:
 
 
 def _host_device(node: Node) -> str:
-    """Moves an op outside any stage from a core to its host, or to the resource that it uses."""
+    """An op outside any computation runs on its core's host, or with the resource it uses."""
     device = tf.DeviceSpec.from_string(node.device)
     if device.device_type != "TPU":
         return node.device
@@ -121,30 +146,8 @@ def _host_device(node: Node) -> str:
     return str(device.replace(device_type="CPU", device_index=0).to_string())
 
 
-def _join_calls(host: Graph) -> Graph:
-    """Makes one call of the copies that unrolling made of each stage, one for each core."""
-    copies: dict[Graph, list[Node]] = {}
-    for node in host.nodes:
-        for region in node.regions:
-            _join_calls(region)
-        if _RUN in node.attrs:
-            copies.setdefault(node.attrs[_RUN], []).append(node)
-    nodes = []
-    for node in host.nodes:
-        if (run := node.attrs.get(_RUN)) is None:
-            nodes.append(node)
-        elif node is copies[run][-1]:
-            inputs = [value for copy in copies[run] for value in copy.inputs]
-            outputs = [value for copy in copies[run] for value in copy.outputs]
-            nodes.append(Node(_CALL, inputs, {}, outputs, origin=node.origin, regions=(run,)))
-    host.nodes = nodes
-    return host
-
-
-def _unwrapped(host: Graph) -> Graph:
-    """A program that is one stage and nothing else, without the call around it."""
-    if len(host.nodes) != 1 or host.nodes[0].op != _CALL:
-        return host
+def _without_call(host: Graph) -> Graph:
+    """A program that is one computation and nothing else, without the call around it."""
     (call,) = host.nodes
     (run,) = call.regions
     operands, results = dict(zip(run.params, call.inputs)), dict(zip(call.outputs, run.results))

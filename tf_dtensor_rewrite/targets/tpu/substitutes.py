@@ -17,6 +17,7 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS
 from tf_dtensor_rewrite.graph.trips import trips
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
+from tf_dtensor_rewrite.layouts import Layout
 
 _Substitute = Callable[..., Value | None]
 """Builds an op's result, if it has one, from a builder, the node and its operands."""
@@ -157,9 +158,13 @@ def _unwrap_results(branch: Node) -> None:
         for region, result in zip(branch.regions, results):
             if result.is_handle:
                 region.results[index] = filled(Builder(region.nodes).at(branch), tensor, {}, 0)
-                region.results[index].layout = result.layout
+                region.results[index].layout = output.layout
 
 
 def _retype(optional: Value, tensor: Value) -> None:
     if optional.dtype == tf.variant and not tensor.is_handle:
         optional.dtype, optional.shape, optional.content = tensor.dtype, tensor.shape, None
+        if layout := optional.layout:  # The same devices as before hold different values.
+            optional.layout = Layout.of(
+                layout.mesh, ((),) * tensor.rank, layout.axes + layout.pending
+            )

@@ -21,6 +21,7 @@ from tf_dtensor_rewrite.graph.ops import EXCHANGE
 from tf_dtensor_rewrite.graph.outline import outline
 from tf_dtensor_rewrite.grappler_like.schedule.order_effects import order_effects
 from tf_dtensor_rewrite.targets.tpu import philox
+from tf_dtensor_rewrite.targets.tpu.substitutes import substitute
 
 CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 """Ops that XLA compiles to nothing, so that they would never raise."""
@@ -56,13 +57,16 @@ def _touches_list(node: Node) -> bool:
     return any(value.dtype == tf.variant for value in node.inputs + node.outputs)
 
 
-def outline_stages(program: Graph) -> tuple[Graph, list[Node]]:
-    """A copy of the program with a call in place of each stage, and those calls."""
+def outline_computations(program: Graph) -> Graph:
+    """The program with a call in place of each computation."""
+    if not any(mesh.device_type == "TPU" for mesh in program.meshes()):
+        return program
+    program = substitute(program)
     staged, calls = _outline_copy(program, lists_on_host=False)
     # A tensor list cannot enter or leave the cores. If one would, the host keeps them all.
     if any(map(_touches_list, calls)):
-        return _outline_copy(program, lists_on_host=True)
-    return staged, calls
+        staged, calls = _outline_copy(program, lists_on_host=True)
+    return staged
 
 
 def _outline_copy(program: Graph, lists_on_host: bool) -> tuple[Graph, list[Node]]:

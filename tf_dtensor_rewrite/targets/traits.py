@@ -1,0 +1,43 @@
+"""The ways in which kernels behave differently from one kind of device to another.
+
+A rule that replaces a kernel must behave as that kernel would have, so it asks for the trait.
+"""
+
+import dataclasses
+
+from tf_dtensor_rewrite.config import Collectives
+from tf_dtensor_rewrite.layouts import Mesh
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Traits:
+    """How the kernels of one kind of device behave.
+
+    Attributes:
+        raises_on_bad_index: Whether an index or a label out of range is an error.
+        needs_static_shapes: Whether no shape may depend on data, as that of `Where` does.
+        batch_norm_saves_inverse: Whether a batch normalisation in training hands its gradient
+            1 / sqrt(variance + epsilon), as cuDNN's does, in place of the variance.
+        has_slow_cross_entropy: Whether plain ops beat that kernel on many logits.
+        collectives_for_one_call: The back end for a program that runs once, as an initializer
+            does. On TPUs that is the host's, which saves a compilation.
+    """
+
+    raises_on_bad_index: bool = False
+    needs_static_shapes: bool = False
+    batch_norm_saves_inverse: bool = False
+    has_slow_cross_entropy: bool = False
+    collectives_for_one_call: Collectives = "auto"
+
+
+_TRAITS = {
+    "CPU": Traits(raises_on_bad_index=True, has_slow_cross_entropy=True),
+    "GPU": Traits(batch_norm_saves_inverse=True),
+    "TPU": Traits(needs_static_shapes=True, collectives_for_one_call="local"),
+    "": Traits(),
+}
+
+
+def traits_of(mesh: Mesh | None) -> Traits:
+    """The traits of a mesh's devices. An abstract mesh has the defaults."""
+    return _TRAITS[mesh.device_type if mesh else ""]
