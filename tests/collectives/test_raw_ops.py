@@ -29,6 +29,8 @@ def test_moves_every_dtype_bit_for_bit(dtype):
     value = tf.constant(value.reshape(6, 6))
     for got in dr.function(reshards(mesh), config=RAW)(dr.shard(value, layout("xy", mesh))):
         assert_holds(got, value, 0)
+    turn = dr.function(lambda x: dr.relayout(x, layout("-x", mesh)), config=RAW)
+    assert_holds(turn(dr.shard(value, layout("x-", mesh))), value, 0)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64", "int8", "int32", "uint64", "complex64"])
@@ -99,3 +101,30 @@ def test_eight_threads_call_at_once():
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert list(pool.map(call, range(64))) == [[n * (8 + n % 2), n] for n in range(64)]
+
+
+def test_an_all_to_all_among_more_than_eleven_devices_keeps_its_blocks_apart():
+    mesh, x = dr.Mesh({"x": 16}), T((16, 16), "x-")
+    compare(lambda x: x, x, mesh=mesh, config=RAW, out="-x", tol=0)
+
+
+@pytest.mark.parametrize("ring_order", ["", "0,1,3,2", "2,0,3,1"])
+def test_a_stored_graph_is_right_however_its_devices_are_ranked(ring_order):
+    mesh, x = dr.Mesh(X4), T((64, 8), "x-")
+
+    def every_kind(x):
+        product = dr.relayout(tf.matmul(x, x, transpose_a=True), layout("-x", mesh))
+        return product, dr.relayout(x, layout("--", mesh)), dr.relayout(-x, layout("-x", mesh))
+
+    program = dr.function(every_kind, config=RAW).lower(x.sharded(mesh))
+    assert {"reduce_scatter", "all_gather", "all_to_all"} <= {c.kind for c in program.collectives}
+    config = tf.compat.v1.ConfigProto(device_count={"CPU": 4})
+    config.gpu_options.experimental.collective_ring_order = ring_order
+    inputs = [f"{node.name}:0" for node in program.graph_def.node if node.op == "Placeholder"]
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+        tf.import_graph_def(program.graph_def, name="")
+        feeds = dict(zip(inputs, np.split(x.array(), 4), strict=True))
+        got = session.run([f"output_{index}:0" for index in range(12)], feeds)
+    np.testing.assert_allclose(np.hstack(got[:4]), x.array().T @ x.array(), 1e-4, 1e-4)
+    np.testing.assert_array_equal(got[4:8], [x.array()] * 4)
+    np.testing.assert_array_equal(np.hstack(got[8:]), -x.array())

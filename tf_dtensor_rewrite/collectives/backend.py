@@ -1,6 +1,6 @@
 """What a back end is: the object that turns one program's collectives into ordinary ops."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from tf_dtensor_rewrite.graph import Builder, Value
@@ -19,6 +19,14 @@ class Group(NamedTuple):
     def operand(self) -> Value:
         """Any one of the operands. They all have the same dtype and shape."""
         return next(iter(self.values.values()))
+
+    def map(self, b: Builder, build: Callable[[Value], Value]) -> "Group":
+        """Replaces each operand by what `build` makes of it, with `b` set to its device."""
+        results = {}
+        for device, value in self.values.items():
+            b.on(device)
+            results[device] = build(value)
+        return Group(self.devices, results)
 
 
 class Backend(Protocol):

@@ -1,24 +1,23 @@
-"""Numbers the groups and instances of TensorFlow's collectives, alike in every process."""
+"""Numbers the groups and instances of TensorFlow's collectives, alike in every process.
+
+A group is a set of devices, and an instance is one collective among them. The ops of several
+devices take part in the same collective if they have the same group key and instance key.
+"""
 
 import collections
-import functools
 import itertools
-import threading
 import zlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import tensorflow as tf
+from tf_dtensor_rewrite.layouts.devices import is_local, sort_key
 
-from tf_dtensor_rewrite.errors import MeshError
-from tf_dtensor_rewrite.layouts.devices import is_gpu, is_local, rank_key
-
-GREETING_KEY, ROLL_CALL_KEY = 1, 2
+# Instance keys below 1 << 24 are for fixed purposes.
+RANK_QUERY_KEY, ROLL_CALL_KEY = 1, 2
 FIRST_SHARED_KEY = 1 << 30
 
 # The runtime remembers each instance key with its shape for as long as the process lives.
 _private_keys = itertools.count(1 << 24)
-_greeting = threading.Lock()
 
 
 class Instance(NamedTuple):
@@ -33,21 +32,18 @@ class Instance(NamedTuple):
         return Instance(len(devices), zlib.crc32(",".join(devices).encode()) >> 1, instance_key)
 
 
-def ranked(devices: Iterable[str]) -> tuple[str, ...]:
-    """The devices in the order in which the runtime numbers them, which is by name."""
-    return tuple(sorted(devices, key=rank_key))
-
-
-def hints(device: str) -> dict[str, Any]:
-    """Asks for NCCL on a GPU. A TensorFlow that lacks it falls back on its own ring."""
-    return {"communication_hint": "nccl"} if is_gpu(device) else {}
+def members(devices: Iterable[str]) -> tuple[str, ...]:
+    """The devices sorted by name, so that the same set is always the same group."""
+    return tuple(sorted(devices, key=sort_key))
 
 
 class Instances:
     """Hands out the instances of one program.
 
-    A process lowers only the collectives that it takes part in. All members of a group see that
-    group's collectives in one order, though, so a count for each group agrees among them.
+    A group within this process takes its keys from one counter for the whole process. A group that
+    spans processes needs keys on which they all agree, although each lowers only the collectives
+    that it takes part in. But all members of a group see that group's collectives in one order, so
+    they count for each group, from `first_shared_key` on.
     """
 
     def __init__(self, first_shared_key: int) -> None:
@@ -62,37 +58,11 @@ class Instances:
         return Instance.of(devices, key)
 
     @property
+    def groups(self) -> list[tuple[str, ...]]:
+        """The groups that have an instance, in the order of their first ones."""
+        return list(self._used)
+
+    @property
     def next_shared_key(self) -> int:
+        """A key above all those that have been handed out."""
         return self._first + max(self._used.values(), default=0)
-
-    def greet_groups(self) -> None:
-        """Uses each group once: if a failed call were its first use, it would stay broken."""
-        with _greeting:
-            for devices in self._used:
-                _greet(devices)
-
-
-@functools.cache
-def _greet(devices: tuple[str, ...]) -> None:
-    def gather_ranks() -> list[tf.Tensor]:
-        ranks = []
-        for device in filter(is_local, devices):
-            with tf.device(device):
-                # A token for each device keeps tf.function from chaining their ops.
-                token = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[])
-                ranks.append(
-                    tf.raw_ops.CollectiveGatherV2(
-                        input=[float(devices.index(device))],
-                        ordering_token=[token],
-                        **Instance.of(devices, GREETING_KEY)._asdict(),
-                        **hints(device),
-                    )
-                )
-        return ranks
-
-    order = tf.function(gather_ranks, autograph=False).get_concrete_function()()[0].numpy().tolist()
-    if order != sorted(order):  # TensorFlow may renumber GPUs after the links between them.
-        raise MeshError(
-            f"TensorFlow ranks the devices {list(devices)} in the order {list(map(int, order))}, "
-            "which would shuffle their blocks. Set CUDA_VISIBLE_DEVICES to list them in that order."
-        )

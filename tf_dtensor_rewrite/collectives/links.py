@@ -1,31 +1,57 @@
 """Moves a value from one process to another.
 
-Send and Recv reach only as far as one process's function does. Between processes a transfer is a
-collective of their two hosts: a broadcast, or for a shape that only the run knows, a gather.
+Send and Recv reach only as far as one process's function does, so a transfer between processes is
+a collective of their two hosts. A value of known shape is broadcast. If only the run knows the
+shape, that is broadcast first, and the bytes follow in a loop, one message at a time. A value of
+unknown rank, or one of strings, is serialised into such bytes.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tf_dtensor_rewrite.collectives import carriers
-from tf_dtensor_rewrite.collectives.groups import Instance, Instances, ranked
-from tf_dtensor_rewrite.graph import Builder, Value
+from tf_dtensor_rewrite.collectives import carriers, messages
+from tf_dtensor_rewrite.collectives.block import cut
+from tf_dtensor_rewrite.collectives.groups import Instance, Instances, members
+from tf_dtensor_rewrite.graph import Builder, Graph, Value
 from tf_dtensor_rewrite.layouts.devices import is_local, own_host
 
-# An instance keeps the shape of its first run, so bytes travel padded to one of these sizes.
-_CAPACITIES = 1 << np.arange(4, 40, dtype=np.int64)
+# An instance keeps the shape of its first run. So a message whose length varies is padded to one
+# of these numbers of bytes, and each of them has an instance of its own.
+_CAPACITIES = 1 << np.arange(4, 31, dtype=np.int64)
+
+
+class Broadcast(NamedTuple):
+    """This process's end of a broadcast between two hosts."""
+
+    instance: Instance
+    like: Value
+    is_sending: bool
+
+    def warm_up(self) -> None:
+        """Runs it once. Its first run waits for the sender, and cannot be cancelled."""
+        keys, shape, dtype = self.instance._asdict(), self.like.shape, self.like.dtype
+        with tf.device(own_host()):
+            if self.is_sending:
+                tf.raw_ops.CollectiveBcastSendV2(input=tf.zeros(shape, dtype), **keys)
+            else:
+                tf.raw_ops.CollectiveBcastRecvV2(shape=shape, T=dtype, **keys)
 
 
 @dataclasses.dataclass
 class Link:
-    """The way from one host to another. Both ends build their halves by the same calls."""
+    """The way from one host to another. Both ends build their halves by the same calls.
+
+    Attributes:
+        broadcasts: Where to note each broadcast, for whoever warms them up.
+    """
 
     sender: str
     receiver: str
     instances: Instances
-    broadcasts: list[tuple["Link", Instance, Value]]
+    broadcasts: list[Broadcast]
 
     @property
     def is_sending(self) -> bool:
@@ -33,74 +59,97 @@ class Link:
 
     @property
     def hosts(self) -> tuple[str, ...]:
-        return ranked([self.sender, self.receiver])
+        return members([self.sender, self.receiver])
 
     def carry(self, b: Builder, value: Value) -> Value:
         """Returns the value at either end. At the receiver's, only its type is read."""
         b.on(own_host())
         if value.shape is None or not carriers.has_carrier(value.dtype):
-            return self._serialised(b, value)
-        return self._static(b, value) if value.is_static else self._dynamic(b, value)
-
-    def greet(self, instance: Instance, like: Value) -> None:
-        """Runs a broadcast once. Its first run waits for the sender, and cannot be cancelled."""
-        keys = instance._asdict()
-        with tf.device(own_host()):
-            if self.is_sending:
-                tf.raw_ops.CollectiveBcastSendV2(input=tf.zeros(like.shape, like.dtype), **keys)
-            else:
-                tf.raw_ops.CollectiveBcastRecvV2(shape=like.shape, T=like.dtype, **keys)
+            return self._carry_serialised(b, value)
+        return self._carry_static(b, value) if value.is_static else self._carry_dynamic(b, value)
 
     def _at_sender(self, b: Builder) -> Builder:
         """A builder whose nodes, at the receiver's end, only work out types."""
         return b if self.is_sending else Builder()
 
-    def _static(self, b: Builder, value: Value) -> Value:
+    def _carry_static(self, b: Builder, value: Value) -> Value:
         if not value.size:
             return b.const(np.zeros(value.sizes), value.dtype)
-        row = self._at_sender(b).reshape(value, [1, value.size])
-        packed, instance = carriers.pack(self._at_sender(b), row), self.instances.take(self.hosts)
-        self.broadcasts.append((self, instance, packed))
-        keys, attrs = list(map(b.const, instance)), {"T": packed.dtype}
+        sending = self._at_sender(b)
+        row = sending.reshape(value, [1, value.size])
+        packed = carriers.pack(sending, row)
+        flat = sending.reshape(packed, [packed.size])
+        chunks = messages.chunks(flat.size, flat.dtype)
+        received = [self._broadcast(b, cut(sending, flat, {0: chunk})) for chunk in chunks]
         if self.is_sending:
-            b.add("CollectiveBcastSendV2", [packed, *keys], attrs, [packed.like()])
             return value
-        inputs = [*keys, b.const(packed.shape)]
-        received = b.add("CollectiveBcastRecvV2", inputs, attrs, [packed.like()]).output
-        return b.reshape(carriers.unpack(b, received, row), value.sizes)
+        packed = b.reshape(b.concat(received, 0), packed.sizes)
+        return b.reshape(carriers.unpack(b, packed, row), value.sizes)
 
-    def _dynamic(self, b: Builder, value: Value) -> Value:
-        shape = self._static(b, self._at_sender(b).Shape(value, out_type=tf.int64))
+    def _broadcast(self, b: Builder, message: Value) -> Value:
+        instance = self.instances.take(self.hosts)
+        self.broadcasts.append(Broadcast(instance, message.like(), self.is_sending))
+        keys = list(map(b.const, instance))
+        if self.is_sending:
+            op, inputs = "CollectiveBcastSendV2", [message, *keys]
+        else:
+            op, inputs = "CollectiveBcastRecvV2", [*keys, b.const(message.shape)]
+        return b.add(op, inputs, {"T": message.dtype}, [message.like()]).output
+
+    def _carry_dynamic(self, b: Builder, value: Value) -> Value:
+        shape = self._carry_static(b, self._at_sender(b).Shape(value, out_type=tf.int64))
         count = b.Mul(b.Prod(shape, [0], keep_dims=True), value.dtype.size)
-        bucket = b.Sum(b.cast(b.Less(_CAPACITIES, count), tf.int32), [0])
-        capacity = b.GatherV2(_CAPACITIES, bucket, 0)
-        data = b.const([], tf.uint8)
         if self.is_sending:
-            data = b.Reshape(carriers.to_bytes(b, value), [-1])
-        missing = b.Sub(capacity, b.Shape(data, out_type=tf.int64))
-        padded = b.concat([data, b.Fill(missing, b.const(0, tf.uint8))], 0)
-        words = b.Bitcast(b.Reshape(padded, [1, -1, 4]), type=tf.float32)
-        size, group, first = self.instances.take(self.hosts, len(_CAPACITIES))
-        both = b.CollectiveGatherV2(words, size, group, b.AddV2(bucket, first), [])
-        if self.is_sending:
+            self._carry_bytes(b, b.Reshape(carriers.to_bytes(b, value), [-1]), count)
             return value
-        sent = b.GatherV2(both, self.hosts.index(self.sender), 0)
-        data = b.Slice(b.Reshape(carriers.to_bytes(b, sent), [-1]), b.const([0], tf.int64), count)
+        data = self._carry_bytes(b, b.const([], tf.uint8), count)
         if value.dtype.size > 1:
             data = b.Reshape(data, [-1, value.dtype.size])
-        return _typed(b.Reshape(carriers.from_bytes(b, data, value.dtype), shape), value)
+        return _with_shape(b.Reshape(carriers.from_bytes(b, data, value.dtype), shape), value)
 
-    def _serialised(self, b: Builder, value: Value) -> Value:
+    def _carry_bytes(self, b: Builder, data: Value, count: Value) -> Value:
+        """A loop that sends `count` bytes of `data`. At the receiver's end it appends them."""
+
+        def state() -> list[Value]:
+            return [Value(tf.int64, (1,)), Value(tf.int64, (1,)), Value(tf.uint8, (None,))]
+
+        cond, body = Graph(state(), name="bytes_remain"), Graph(state(), name="carry_bytes")
+        inner = Builder(cond.nodes).on(own_host())
+        cond.results = [inner.Reshape(inner.Less(*cond.params[:2]), [])]
+        inner, (done, total, held) = Builder(body.nodes).on(own_host()), body.params
+        size = inner.Minimum(inner.Sub(total, done), messages.MAX_BYTES)
+        if self.is_sending:
+            self._carry_message(inner, inner.Slice(held, done, size), size)
+        else:
+            message = self._carry_message(inner, inner.const([], tf.uint8), size)
+            held = inner.concat([held, message], 0)
+        body.results = [inner.AddV2(done, size), total, held]
+        inputs = [b.const([0], tf.int64), count, data]
+        attrs = {"_lower_using_switch_merge": True}
+        return b.add("While", inputs, attrs, state(), (cond, body)).outputs[2]
+
+    def _carry_message(self, b: Builder, data: Value, size: Value) -> Value:
+        """The sender's `size` bytes, as the sum of those and of the receiver's zeros."""
+        bucket = b.Sum(b.cast(b.Less(_CAPACITIES, size), tf.int32), [0])
+        missing = b.Sub(b.GatherV2(_CAPACITIES, bucket, 0), b.Shape(data, out_type=tf.int64))
+        padded = b.concat([data, b.Fill(missing, b.const(0, tf.uint8))], 0)
+        words = b.Bitcast(b.Reshape(padded, [-1, 8]), type=tf.int64)
+        group_size, group_key, first_key = self.instances.take(self.hosts, len(_CAPACITIES))
+        keys = group_size, group_key, b.AddV2(bucket, first_key)
+        summed = b.CollectiveReduceV2(words, *keys, [], merge_op="Add", final_op="Id")
+        return b.Slice(b.Reshape(carriers.to_bytes(b, summed), [-1]), b.const([0], tf.int64), size)
+
+    def _carry_serialised(self, b: Builder, value: Value) -> Value:
         text = self._at_sender(b).SerializeTensor(value)
-        data = self._dynamic(b, self._at_sender(b).DecodeRaw(text, out_type=tf.uint8))
+        data = self._carry_dynamic(b, self._at_sender(b).DecodeRaw(text, out_type=tf.uint8))
         if self.is_sending:
             return value
         letters = b.const(np.array([bytes([byte]) for byte in range(256)], object), tf.string)
         text = b.ReduceJoin(b.GatherV2(letters, b.cast(data, tf.int32), 0), [0])
-        return _typed(b.ParseTensor(text, out_type=value.dtype), value)
+        return _with_shape(b.ParseTensor(text, out_type=value.dtype), value)
 
 
-def _typed(value: Value, like: Value) -> Value:
-    """The value, with the static shape that the journey hid."""
+def _with_shape(value: Value, like: Value) -> Value:
+    """The value, with the static shape that was lost on the way."""
     value.shape = like.shape
     return value

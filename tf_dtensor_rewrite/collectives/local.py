@@ -1,19 +1,19 @@
 """The back end for the CPU devices of one process, where a graph edge shares a buffer for free."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.backend import Group, PerDevice
 from tf_dtensor_rewrite.collectives.send_recv import SendRecv
-from tf_dtensor_rewrite.graph import Builder, Value
+from tf_dtensor_rewrite.graph import Builder, Graph, Value
 
 _PAIRWISE = {"Add": "AddV2", "Mul": "Mul", "Max": "Maximum", "Min": "Minimum"}
 _PAIRWISE |= {"Any": "LogicalOr", "All": "LogicalAnd"}
 
-_SMALL_BYTES = 1 << 16
-"""Up to here an edge costs more than a copy, so one device merges for all of its group."""
+_SLAB_BYTES = 1 << 16
+"""Below this size, an edge between two devices costs more than copying what it carries."""
 
 
 class LocalBackend:
@@ -23,6 +23,9 @@ class LocalBackend:
 
     def __init__(self) -> None:
         self._send_recv = SendRecv()
+
+    def query_devices(self, program: Graph) -> None:
+        """Graph edges are the same in every process."""
 
     def all_reduce(self, b: Builder, group: Group, reduction: str) -> PerDevice:
         total = combine(b.on(group.devices[0]), list(group.values.values()), reduction)
@@ -41,24 +44,25 @@ class LocalBackend:
     def _merge_parts(
         self, b: Builder, group: Group, split: int, merge: Callable[[Sequence[Value]], Value]
     ) -> PerDevice:
-        """Gives the i-th device everyone's i-th part, merged."""
-        values = list(group.values.values())
-        if self.shares_replicas and values[0].is_static and values[0].nbytes <= _SMALL_BYTES:
-            b.on(group.devices[0])
-            return dict(zip(group.devices, b.Split(split, merge(values), num_split=len(values))))
-        merged = {}
-        for device, parts in self._distribute_parts(b, group, split).items():
-            b.on(device)
-            merged[device] = merge(parts)
-        return merged
+        """Gives the i-th device the i-th parts of all operands, merged.
 
-    def _distribute_parts(
-        self, b: Builder, group: Group, split: int
-    ) -> Mapping[str, Sequence[Value]]:
-        """Splits each device's value, and gives the i-th device everyone's i-th part."""
+        If each of n devices fetched its own parts, that would take n * n edges, however small the
+        operands. So only as many devices merge as the operands have slabs of `_SLAB_BYTES`, and
+        each does so for its neighbours too. Of 8 devices with 2 slabs, the first merges the first
+        half of all operands and splits it among devices 0 to 3, and the fifth does the rest.
+        """
         count = len(group.devices)
-        parts = [b.on(d).Split(split, v, num_split=count) for d, v in group.values.items()]
-        return dict(zip(group.devices, zip(*parts)))
+        slab_count = (
+            max(1, group.operand.nbytes // _SLAB_BYTES) if group.operand.is_static else count
+        )
+        mergers = max(n for n in range(1, min(count, slab_count) + 1) if count % n == 0)
+        slabs = [_split(b.on(d), value, split, mergers) for d, value in group.values.items()]
+        served = count // mergers
+        results: list[Value] = []
+        for device, own_slabs in zip(group.devices[::served], zip(*slabs)):
+            b.on(device)
+            results += _split(b, merge(own_slabs), split, served)
+        return dict(zip(group.devices, results))
 
     def move(
         self, b: Builder, value: Value, sender: str, receiver: str, between_meshes: bool
@@ -71,6 +75,10 @@ class LocalBackend:
 
     def prepare(self) -> None:
         """Graph edges need no preparation."""
+
+
+def _split(b: Builder, value: Value, dim: int, count: int) -> Sequence[Value]:
+    return [value] if count == 1 else b.Split(dim, value, num_split=count)
 
 
 def combine(b: Builder, values: Sequence[Value], reduction: str) -> Value:

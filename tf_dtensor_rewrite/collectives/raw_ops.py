@@ -1,29 +1,38 @@
-"""The back end for GPUs and for several processes: TensorFlow's collective ops, and Send/Recv."""
+"""The back end for GPUs and for several processes: TensorFlow's collective ops, and Send/Recv.
 
+The kernels gather and scatter the rows of a matrix, one row for each rank. So an all-to-all on n
+devices, which splits dimension 1 of an [a, n * c] block and joins dimension 0, goes like this:
+
+    [a, n * c] -> [n, a * c]      one row for each receiver
+    pack, and put the rows in rank order
+    CollectiveAllToAllV2          now one row for each sender
+    put the rows in block order, and unpack
+    [n, a * c] -> [n * a, c]
+
+An all-gather starts from a single row, and a reduce-scatter ends with one. Where no kernel takes
+the operands, such as strings or blocks of unknown size, each device sends to each of the others.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.collectives import carriers
+from tf_dtensor_rewrite.collectives import abstract, carriers, kernels
 from tf_dtensor_rewrite.collectives.backend import Group, PerDevice
-from tf_dtensor_rewrite.collectives.groups import (
-    FIRST_SHARED_KEY,
-    Instance,
-    Instances,
-    hints,
-    ranked,
-)
-from tf_dtensor_rewrite.collectives.links import Link
+from tf_dtensor_rewrite.collectives.groups import FIRST_SHARED_KEY, Instances
+from tf_dtensor_rewrite.collectives.links import Broadcast, Link
 from tf_dtensor_rewrite.collectives.local import combine
+from tf_dtensor_rewrite.collectives.ranks import permute_rows, query_group
+from tf_dtensor_rewrite.collectives.reductions import Reduction
 from tf_dtensor_rewrite.collectives.send_recv import SendRecv
-from tf_dtensor_rewrite.graph import Builder, Value
+from tf_dtensor_rewrite.graph import Builder, Graph, Value
+from tf_dtensor_rewrite.graph.ops import EXCHANGE
+from tf_dtensor_rewrite.layouts import Shape
 from tf_dtensor_rewrite.layouts.devices import host_of, is_gpu, is_local
 
-_REDUCIBLE = (tf.bfloat16, tf.float16, tf.float32, tf.float64, tf.int32, tf.int64)
-
 Parts = Mapping[str, Sequence[Value]]
-"""For each local device, one value from each member of its group, in block order."""
+"""For each local device, one value for each member of its group, in block order."""
 
 
 class RawOpsBackend:
@@ -36,57 +45,62 @@ class RawOpsBackend:
     shares_replicas = False
 
     def __init__(self, first_shared_key: int = FIRST_SHARED_KEY) -> None:
+        self.kernels = kernels.Kernels(Instances(first_shared_key))
         self._send_recv = SendRecv()
-        self.instances = Instances(first_shared_key)
-        self._broadcasts: list[tuple[Link, Instance, Value]] = []
+        self._broadcasts: list[Broadcast] = []
+
+    @property
+    def instances(self) -> Instances:
+        return self.kernels.instances
+
+    @instances.setter
+    def instances(self, instances: Instances) -> None:
+        self.kernels.instances = instances
+
+    def query_devices(self, program: Graph) -> None:
+        """Asks the runtime for the ranks in each group, so that the graph need not."""
+        collectives = [n for n in program.walk() if n.op in abstract.KINDS and n.op != EXCHANGE]
+        for mesh, axes in dict.fromkeys((n.mesh, abstract.axes_of(n)) for n in collectives):
+            assert mesh is not None
+            for places in mesh.groups(axes).tolist():
+                devices = [mesh.devices[place] for place in places]
+                if any(map(is_local, devices)):
+                    self.kernels.query(devices)
 
     def all_reduce(self, b: Builder, group: Group, reduction: str) -> PerDevice:
-        dtype = group.operand.dtype
-        if _travels(group) and dtype.is_complex and reduction == "Add":
-            pairs = {d: b.on(d).Bitcast(v, type=dtype.real_dtype) for d, v in group.values.items()}
-            sums = self.all_reduce(b, Group(group.devices, pairs), reduction)
-            return {d: b.on(d).Bitcast(value, type=dtype) for d, value in sums.items()}
-        if _travels(group) and dtype in _REDUCIBLE:
-            # A GPU keeps int32 in host memory, out of NCCL's reach.
-            wide = tf.int64 if dtype == tf.int32 and is_gpu(group.devices[0]) else dtype
-            terms = Group(
-                group.devices, {d: b.on(d).cast(v, wide) for d, v in group.values.items()}
-            )
-            sums = self._run(b, "CollectiveReduceV2", terms, merge_op=reduction, final_op="Id")
-            return {d: b.on(d).cast(value, dtype) for d, value in sums.items()}
-        gathered = self._gather(b, group)
-        return {d: combine(b.on(d), parts, reduction) for d, parts in gathered.items()}
+        how = Reduction(reduction, group.operand.dtype, is_gpu(group.devices[0]))
+        if _fits_kernels(group) and how.has_kernel:
+            return self._reduce(b, kernels.REDUCE, group, how).values
+        if _fits_kernels(group):
+            terms = _unstack(b, self._gather_rows(b, group), group.operand.sizes)
+        else:
+            terms = self._send_copies(b, group)
+        return {d: combine(b.on(d), parts, reduction) for d, parts in terms.items()}
 
     def all_gather(self, b: Builder, group: Group, join: int) -> PerDevice:
-        if _travels(group) and join == 0 and _is_in_row_order(group):
-            return self._carry(b, "CollectiveGatherV2", group)
-        return {d: b.on(d).concat(parts, join) for d, parts in self._gather(b, group).items()}
+        if not _fits_kernels(group):
+            return {d: b.on(d).concat(v, join) for d, v in self._send_copies(b, group).items()}
+        rows = self._gather_rows(b, group)
+        return rows.map(b, lambda matrix: _join_rows(b, matrix, group.operand.sizes, join)).values
 
     def reduce_scatter(self, b: Builder, group: Group, split: int) -> PerDevice:
-        received = self._distribute_parts(b, group, split)
-        return {d: combine(b.on(d), parts, "Add") for d, parts in received.items()}
+        how = Reduction("Add", group.operand.dtype, is_gpu(group.devices[0]))
+        if _fits_kernels(group) and how.has_kernel and self.kernels.has_nccl(group.devices):
+            rows = group.map(b, lambda value: _split_into_rows(b, value, len(group.devices), split))
+            sums = self._reduce(b, kernels.REDUCE_SCATTER, rows, how)
+            return sums.map(b, lambda row: b.reshape(row, _part_shape(group, split))).values
+        if _fits_kernels(group) and self.kernels.has_all_to_all(group.devices):
+            terms = _unstack(b, self._exchange_rows(b, group, split), _part_shape(group, split))
+        else:
+            terms = self._send_parts(b, group, split)
+        return {d: combine(b.on(d), parts, "Add") for d, parts in terms.items()}
 
     def all_to_all(self, b: Builder, group: Group, join: int, split: int) -> PerDevice:
-        received = self._distribute_parts(b, group, split)
-        return {d: b.on(d).concat(parts, join) for d, parts in received.items()}
-
-    def _distribute_parts(self, b: Builder, group: Group, split: int) -> Parts:
-        """An all-to-all. A reduce-scatter is built on it too, as the CPU has no kernel for one."""
-        count, stacks, cuts = len(group.devices), {}, {}
-        for device, value in group.values.items():
-            b.on(device)
-            if _travels(group) and split == 0 and _is_in_row_order(group):
-                rows = [count, value.sizes[0] // count, *value.sizes[1:]]
-                stacks[device] = b.reshape(value, rows)
-                continue
-            cuts[device] = b.Split(split, value, num_split=count)
-            if _travels(group):
-                parts = dict(zip(group.devices, cuts[device]))
-                stacks[device] = b.Pack([parts[member] for member in ranked(group.devices)])
-        if not stacks:
-            return self._one_by_one(b, group, cuts)
-        dealt = self._carry(b, "CollectiveAllToAllV2", Group(group.devices, stacks))
-        return _unstack(b, group, dealt)
+        if not (_fits_kernels(group) and self.kernels.has_all_to_all(group.devices)):
+            received = self._send_parts(b, group, split)
+            return {d: b.on(d).concat(parts, join) for d, parts in received.items()}
+        rows, shape = self._exchange_rows(b, group, split), _part_shape(group, split)
+        return rows.map(b, lambda matrix: _join_rows(b, matrix, shape, join)).values
 
     def move(
         self, b: Builder, value: Value, sender: str, receiver: str, between_meshes: bool
@@ -99,20 +113,55 @@ class RawOpsBackend:
         return self._send_recv.transfer(b, value, sender, receiver)
 
     def prepare(self) -> None:
-        self.instances.greet_groups()
-        for link, instance, like in self._broadcasts:
-            link.greet(instance, like)
+        for devices in self.instances.groups:
+            query_group(devices)
+        for broadcast in self._broadcasts:
+            broadcast.warm_up()
 
-    def _gather(self, b: Builder, group: Group) -> Parts:
-        """Gives each device the values of all."""
-        if not _travels(group):
-            copies = {d: [value] * len(group.devices) for d, value in group.values.items()}
-            return self._one_by_one(b, group, copies)
-        rows = {device: b.on(device).ExpandDims(v, 0) for device, v in group.values.items()}
-        return _unstack(b, group, self._carry(b, "CollectiveGatherV2", Group(group.devices, rows)))
+    def _reduce(self, b: Builder, op: str, group: Group, how: Reduction) -> Group:
+        terms = group.map(b, lambda term: how.encode(b, term))
+        if op == kernels.REDUCE_SCATTER:
+            terms = self._to_rank_order(b, terms)
+        reduced = self.kernels.run(b, op, terms, **how.attrs)
+        return reduced.map(b, lambda value: how.decode(b, value))
 
-    def _one_by_one(self, b: Builder, group: Group, outgoing: Parts) -> Parts:
-        """Gives the i-th device everyone's i-th value: by an edge, or else by a transfer."""
+    def _gather_rows(self, b: Builder, group: Group) -> Group:
+        """Gives each device a matrix whose i-th row is the i-th device's operand."""
+        rows = group.map(b, lambda value: b.reshape(value, [1, value.size]))
+        return self._move_rows(b, kernels.GATHER, rows)
+
+    def _exchange_rows(self, b: Builder, group: Group, split: int) -> Group:
+        """Gives the j-th device a matrix whose i-th row is the j-th part of the i-th operand."""
+        rows = group.map(b, lambda value: _split_into_rows(b, value, len(group.devices), split))
+        return self._move_rows(b, kernels.ALL_TO_ALL, rows)
+
+    def _move_rows(self, b: Builder, op: str, rows: Group) -> Group:
+        """Runs a gather or an all-to-all on matrices of any dtype, with rows in block order."""
+        packed = rows.map(b, lambda matrix: carriers.pack(b, matrix))
+        if op == kernels.ALL_TO_ALL:
+            packed = self._to_rank_order(b, packed)
+        orders = self.kernels.row_orders(b, rows)
+        moved = self.kernels.run(b, op, packed)
+        moved = moved.map(b, lambda matrix: permute_rows(b, matrix, orders[b.device].rank_of_block))
+        return moved.map(b, lambda matrix: carriers.unpack(b, matrix, rows.operand))
+
+    def _to_rank_order(self, b: Builder, rows: Group) -> Group:
+        orders = self.kernels.row_orders(b, rows)
+        return rows.map(b, lambda matrix: permute_rows(b, matrix, orders[b.device].block_at_rank))
+
+    def _send_copies(self, b: Builder, group: Group) -> Parts:
+        """Gives each device all the operands, without a kernel."""
+        copies = {d: [value] * len(group.devices) for d, value in group.values.items()}
+        return self._send_each(b, group, copies)
+
+    def _send_parts(self, b: Builder, group: Group, split: int) -> Parts:
+        """Gives the i-th device the i-th part of each operand, without a kernel."""
+        count = len(group.devices)
+        parts = {d: b.on(d).Split(split, v, num_split=count) for d, v in group.values.items()}
+        return self._send_each(b, group, parts)
+
+    def _send_each(self, b: Builder, group: Group, outgoing: Parts) -> Parts:
+        """Gives the i-th device everyone's i-th value: by a graph edge, or between processes."""
         like = next(iter(outgoing.values()))[0]
         incoming: dict[str, list[Value]] = {device: [] for device in outgoing}
         for place, receiver in enumerate(group.devices):
@@ -124,38 +173,37 @@ class RawOpsBackend:
                     incoming[receiver].append(value)
         return incoming
 
-    def _carry(self, b: Builder, op: str, group: Group) -> PerDevice:
-        """Runs a collective that only moves data, on any dtype."""
-        packed = {d: carriers.pack(b.on(d), value) for d, value in group.values.items()}
-        moved = self._run(b, op, Group(group.devices, packed))
-        return {d: carriers.unpack(b.on(d), value, group.operand) for d, value in moved.items()}
 
-    def _run(self, b: Builder, op: str, group: Group, **attrs: Any) -> PerDevice:
-        operand, instance = group.operand, self.instances.take(ranked(group.devices))
-        result = operand.like()
-        if op == "CollectiveGatherV2":
-            result.shape = (len(group.devices) * operand.sizes[0], *operand.sizes[1:])
-        attrs |= {"T": operand.dtype, "Nordering_token": 0} | hints(group.devices[0])
-        results = {}
-        for device, value in group.values.items():
-            keys = list(map(b.on(device).const, instance))
-            results[device] = b.add(op, [value, *keys], attrs, [result.like()]).output
-        return results
-
-
-def _travels(group: Group) -> bool:
-    """Whether a kernel can take the operand. It fixes the shape at its first run."""
+def _fits_kernels(group: Group) -> bool:
+    """Whether a kernel can take the operands. Its first run fixes their shape for good."""
     value = group.operand
     return carriers.has_carrier(value.dtype) and value.is_static and value.size > 0
 
 
-def _is_in_row_order(group: Group) -> bool:
-    """Whether the kernels' rows, one for each rank, are already in block order."""
-    return ranked(group.devices) == group.devices
+def _part_shape(group: Group, split: int) -> Shape:
+    """The shape of the part of an operand that goes to one device."""
+    sizes = enumerate(group.operand.sizes)
+    return tuple(size // len(group.devices) if dim == split else size for dim, size in sizes)
 
 
-def _unstack(b: Builder, group: Group, stacks: PerDevice) -> Parts:
-    """Takes apart values that have one row for each rank, into block order."""
-    ranks = list(map(ranked(group.devices).index, group.devices))
-    rows = {device: b.on(device).Unpack(stack, num=len(ranks)) for device, stack in stacks.items()}
-    return {device: [parts[rank] for rank in ranks] for device, parts in rows.items()}
+def _split_into_rows(b: Builder, value: Value, count: int, dim: int) -> Value:
+    """A matrix whose rows are the `count` parts of a value along a dimension, flattened."""
+    before, part_size = math.prod(value.sizes[:dim]), value.size // count
+    if before > 1:
+        value = b.Transpose(b.reshape(value, [before, count, part_size // before]), [1, 0, 2])
+    return b.reshape(value, [count, part_size])
+
+
+def _join_rows(b: Builder, rows: Value, part: Shape, dim: int) -> Value:
+    """Concatenates along a dimension the parts that are the rows of a matrix, flattened."""
+    (count, part_size), before = rows.sizes, math.prod(part[:dim])
+    if before > 1:
+        rows = b.Transpose(b.reshape(rows, [count, before, part_size // before]), [1, 0, 2])
+    return b.reshape(rows, [*part[:dim], count * part[dim], *part[dim + 1 :]])
+
+
+def _unstack(b: Builder, matrices: Group, part: Shape) -> Parts:
+    """The parts that are the rows of each device's matrix, in their own shape."""
+    count = len(matrices.devices)
+    stacks = matrices.map(b, lambda matrix: b.reshape(matrix, [count, *part]))
+    return {d: b.on(d).Unpack(stack, num=count) for d, stack in stacks.values.items()}

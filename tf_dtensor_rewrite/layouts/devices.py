@@ -47,8 +47,8 @@ def spans_processes(devices: Iterable[str]) -> bool:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def rank_key(device: str) -> tuple[Any, ...]:
-    """Sorts devices as TensorFlow's collectives number them."""
+def sort_key(device: str) -> tuple[Any, ...]:
+    """Sorts devices by job, task and index, with numbers in their natural order."""
     spec = tf.DeviceSpec.from_string(device)
     return spec.job, spec.replica, spec.task, spec.device_index
 
@@ -86,7 +86,7 @@ def full_name(device: Any) -> str:
 
 def short_name(device: str) -> str:
     """For people: "CPU:3", or in a cluster "worker:1/CPU:3"."""
-    job, _, task, _ = rank_key(device)
+    job, _, task, _ = sort_key(device)
     return ("" if job == "localhost" else f"{job}:{task}/") + device.rpartition("device:")[2]
 
 
@@ -99,6 +99,18 @@ def is_local(device: str) -> bool:
     return ":TPU:" in device or host_of(device) == own_host()
 
 
+def share_a_card(devices: Iterable[str]) -> bool:
+    """Whether two of this process's GPUs among the devices are parts of one physical GPU."""
+    indices = [sort_key(device)[-1] for device in devices if is_gpu(device) and is_local(device)]
+    if len(indices) < 2:
+        return False
+    card_of = []  # TensorFlow numbers the logical GPUs card by card.
+    for card in tf.config.get_visible_devices("GPU"):
+        card_of += [card] * len(tf.config.get_logical_device_configuration(card) or [None])
+    cards = [card_of[index] for index in indices if index < len(card_of)]
+    return len(set(cards)) < len(cards)
+
+
 def default_devices(count: int) -> list[str]:
     """The first `count` devices of the best kind present, spread evenly over the processes."""
     present = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
@@ -108,9 +120,9 @@ def default_devices(count: int) -> list[str]:
             f"The mesh needs {count} devices, but there are only {len(present)} of type {kind}. "
             f"Use a smaller mesh, or {_more_cpus(count)}."
         )
-    names = sorted(map(full_name, present), key=rank_key)
+    names = sorted(map(full_name, present), key=sort_key)
     turns = {d: turn for _, own in itertools.groupby(names, host_of) for turn, d in enumerate(own)}
-    return sorted(sorted(names, key=turns.__getitem__)[:count], key=rank_key)
+    return sorted(sorted(names, key=turns.__getitem__)[:count], key=sort_key)
 
 
 def check_present(devices: Iterable[str]) -> None:

@@ -87,7 +87,7 @@ def test_all_gpus_start_their_collectives_in_one_order():
         assert all(f"^{a.name}" in b.input for a, b in itertools.pairwise(own))
         assert tf.int32 not in [node.attr["T"].type for node in own]
         orders.append([node.op for node in own])
-    assert len(orders[0]) == 3
+    assert len(orders[0]) == 4  # One more gather asks for the ranks.
     assert orders == orders[:1] * 4
 
 
