@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import attrs as attr_values
-from tf_dtensor_rewrite.graph import inference, ops
+from tf_dtensor_rewrite.graph import inference, ops, rank_limits
 from tf_dtensor_rewrite.graph.ir import Graph, Node, Origin, Value
 from tf_dtensor_rewrite.layouts import Mesh
 
@@ -21,6 +21,10 @@ class Builder:
     Any op is a method: `b.ConcatV2([x, y], 0)`, `b.Sum(x, [1], keep_dims=True)`. Operands are
     values, or numbers that become constants. Attributes that follow from the operands are filled
     in, shapes are inferred, and an op on small constants is computed on the spot.
+
+    Callers need not think of the limits of kernels. A size or an index that does not fit int32
+    becomes int64, and takes the int32 operands that must match it along. An op whose kernel
+    refuses the rank of its operands is built from ops of lower rank (`rank_limits.py`).
 
     Attributes:
         mesh, device, origin: Given to every new node.
@@ -58,17 +62,43 @@ class Builder:
 
     def emit(self, op: str, inputs: Sequence[Value], attrs: dict[str, Any]) -> list[Value]:
         """Appends an op whose attributes are all given, or the constants that it comes to."""
+        if any(value.dtype is tf.int64 for value in inputs):
+            inputs, attrs = self._with_wide_integers(op, inputs, attrs)
+        if built := rank_limits.in_lower_rank(self, op, inputs, attrs):
+            return [built]
         outputs = inference.infer(op, inputs, attrs)
         if outputs and all(value.const is not None for value in outputs):
             return [self.const(value.const, value.dtype) for value in outputs]
         return list(self.add(op, inputs, attrs, outputs).outputs)
 
+    def _with_wide_integers(
+        self, op: str, inputs: Sequence[Value], attrs: dict[str, Any]
+    ) -> tuple[list[Value], dict[str, Any]]:
+        """Where operands that must have one dtype mix int32 and int64, makes them all int64."""
+        names = [a.type_attr for a in ops.op_def(op).input_arg for _ in ops.arg_dtypes(a, attrs)]
+        wide = {
+            name
+            for name, value in zip(names, inputs)
+            if name and value.dtype is tf.int64 and attrs[name] in (tf.int32, tf.int64)
+        }
+        inputs = [
+            self.cast(value, tf.int64) if name in wide and value.dtype is tf.int32 else value
+            for name, value in zip(names, inputs, strict=True)
+        ]
+        narrow = [name for name in wide if attrs[name] is tf.int32]
+        return inputs, attrs | dict.fromkeys(narrow, tf.int64) if narrow else attrs
+
     def const(self, value: Any, dtype: tf.DType | None = None) -> Value:
-        """A constant. Python's integers and floats default to 32 bits, as in TensorFlow."""
+        """A constant. Python's integers and floats default to 32 bits, as in TensorFlow.
+
+        Integers that int32 cannot hold become int64, even if int32 was asked for.
+        """
+        if dtype is tf.int32 and not _fits_int32(np.asarray(value)):
+            dtype = tf.int64
         array = np.asarray(value, dtype.as_numpy_dtype if dtype else None)
         if dtype is None and not isinstance(value, np.ndarray | np.generic):
             narrow = {"i": np.int32, "f": np.float32 if array.size else np.int32}
-            fits = array.dtype.kind != "i" or np.abs(array).max() < 2**31
+            fits = array.dtype.kind != "i" or _fits_int32(array)
             array = array.astype(narrow.get(array.dtype.kind, array.dtype)) if fits else array
         dtype = dtype or tf.as_dtype(array.dtype)
         output = Value(dtype, array.shape, const=array)
@@ -82,7 +112,8 @@ class Builder:
         sizes = [(changes or {}).get(dim, size) for dim, size in enumerate(value.sizes)]
         if value.shape is not None and None not in sizes:
             return self.const(sizes)
-        measured = self.Shape(value)
+        is_long = any(size and size >= 2**31 for size in value.sizes)
+        measured = self.Shape(value, out_type=tf.int64 if is_long else tf.int32)
         if not changes:
             return measured
         entries = zip(sizes, self.Unpack(measured, num=len(sizes)))
@@ -137,6 +168,10 @@ class Builder:
             inputs += values
         outputs = self.emit(op, inputs, attr_values.defaults(op) | attrs)
         return outputs[0] if single else outputs
+
+
+def _fits_int32(array: np.ndarray) -> bool:
+    return not array.size or bool(array.min() >= -(2**31) and array.max() < 2**31)
 
 
 @functools.cache

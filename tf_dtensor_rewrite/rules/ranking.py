@@ -56,7 +56,7 @@ def top_k(node: Node) -> Rule:
         ranked = _without_nan(b, x, positions(b, block.layout, block.shape, last), k)
         _, indices = site.apply({0: ranked})
         values = b.GatherV2(x, b.cast(indices, tf.int32), last, batch_dims=last)
-        indices = b.AddV2(indices, site.offset("n", indices.dtype))
+        indices = b.cast(b.AddV2(indices, site.offset("n", indices.dtype)), indices.dtype)
         values, indices = (all_gather(b, v, site.axes["n"], last) for v in (values, indices))
         winners = b.cast(site.apply({0: _without_nan(b, values, indices, k)})[1], tf.int32)
         return [b.GatherV2(v, winners, last, batch_dims=last) for v in (values, indices)]
@@ -98,7 +98,7 @@ def _count_below(site: Site) -> list[Value] | Value:
     b, dtype = site.b, site.node.output.dtype
     (places,) = site.apply({0: site.masked(0, identity("Min", site.inputs[0].dtype), "n")})
     left = b.Sub(site.factors.sizes["n"], site.offset("n", dtype))
-    return b.Minimum(places, b.Maximum(left, 0))
+    return b.cast(b.Minimum(places, b.Maximum(left, 0)), dtype)
 
 
 register_rule("LowerBound UpperBound", Rule("bn,bm->bm", lower=_count_below))

@@ -45,7 +45,9 @@ def _wide_sum(b: Builder, node: Node, x: Value, axes: Value) -> Value:
     if node.op == "Mean":
         sizes = [x.sizes[dim] for dim in reduced_dims(node) or ()]
         if None in sizes:
-            count = b.cast(b.Prod(b.GatherV2(b.Shape(x), reduced_dims(node), 0), 0), wide)
+            count = b.cast(
+                b.Prod(b.GatherV2(b.Shape(x, out_type=tf.int64), reduced_dims(node), 0), 0), wide
+            )
         else:  # TensorFlow's mean of no integers is 0.
             count = b.const(max(math.prod(sizes), int(wide.is_integer)), wide)
         total = b.Div(total, count)

@@ -4,23 +4,28 @@ The indexed dimensions may stay sharded: each device applies the updates that fa
 their order. A sparse update thus costs what its rows do, however large the table.
 """
 
+import tensorflow as tf
+
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.graph.ops import op_def
 from tf_dtensor_rewrite.rules.indexing import local_indices, local_points
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
 from tf_dtensor_rewrite.rules.rule import Rule, rule
 from tf_dtensor_rewrite.rules.site import Site
+from tf_dtensor_rewrite.targets.traits import traits_of
 
 
 def _own(site: Site, hit: Value, local: Value, updates: Value) -> tuple[Value, Value]:
     """The local indices that hit this device's block, and their updates."""
     b = site.b
-    if site.mesh.device_type == "TPU":  # XLA needs static shapes, and skips an index out of range.
+    if traits_of(site.mesh).needs_static_shapes:  # That is XLA, which skips an index out of range.
         return local, updates
-    places = b.Where(b.ExpandDims(hit, 0))  # The kernel takes no scalar.
+    places = b.Reshape(b.Where(b.Reshape(hit, [-1])), [-1])
 
     def picked(value: Value) -> Value:
-        return b.GatherNd(b.ExpandDims(value, 0), places)
+        item = b.Slice(b.shape(value), [hit.rank], [-1])
+        count = b.ExpandDims(b.Size(hit, out_type=tf.int64), 0)
+        return b.GatherV2(b.Reshape(value, b.concat([count, item], 0)), places, 0)
 
     return picked(local), updates if updates.rank < hit.rank else picked(updates)
 

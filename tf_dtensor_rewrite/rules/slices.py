@@ -230,7 +230,7 @@ def _dims_between(taken: Selection) -> list[int | None]:
 
 def _shape_between(b: Builder, taken: Selection, dy: Value) -> Value:
     """The shape of a slice before its static cuts."""
-    measured = dict(zip(taken.result, b.Unpack(b.Shape(dy), num=dy.rank)))
+    measured = dict(zip(taken.result, b.Unpack(b.shape(dy), num=dy.rank)))
     sizes = [(dim, 1 if dim is None else taken.shape[dim]) for dim in _dims_between(taken)]
     return b.Pack(
         [measured[dim] if dim in taken.late or n is None else n for dim, n in sizes], T=tf.int32
