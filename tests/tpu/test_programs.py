@@ -217,9 +217,26 @@ def test_replicas_agree_on_a_stateful_draw(tpu, mesh):
     assert len(np.unique([first.numpy(), noisy(x).numpy()])) == 24
 
 
-@pytest.mark.parametrize(("spec", "scale"), [("-y", 1), ("y-", 0)])
-def test_an_index_out_of_range_gives_what_the_manual_says(tpu, mesh, spec, scale):
-    table = T((8, 4)).array()
-    gather = dr.function(lambda table, ids: tf.gather(table, ids))
-    rows = gather(dr.shard(table, layout(spec, mesh)), np.array([1, 9]))
-    assert_holds(rows, np.stack([table[1], scale * table[7]]))
+@pytest.mark.parametrize("spec", ["--", "-y", "y-", "xy"])
+def test_an_index_out_of_range_reads_the_nearest_item_in_any_layout(tpu, mesh, spec):
+    def read(table, ids):
+        points = tf.stack([ids, ids[::-1]], 1)
+        return tf.gather(table, ids), tf.gather_nd(table, points), table[ids[1]]
+
+    table, ids = T((7, 5)).array(), np.array([1, 9, -2, 7], np.int32)
+    rows, items, row = dr.function(read)(dr.shard(table, layout(spec, mesh)), ids)
+    assert_holds(rows, table[[1, 6, 0, 6]])
+    assert_holds(items, table[[1, 6, 0, 6], [4, 0, 4, 1]])
+    assert_holds(row, table[6])
+
+
+@pytest.mark.parametrize("spec", ["--", "y-", "xy"])
+def test_an_index_out_of_range_writes_nothing_in_any_layout(tpu, mesh, spec):
+    def write(table, ids):
+        rows = tf.ones([4, 5])
+        added = tf.tensor_scatter_nd_add(table, ids[:, None], rows)
+        return added, table + tf.math.unsorted_segment_sum(rows, ids, 7)
+
+    table, ids = T((7, 5)).array(), np.array([1, 9, -2, 7], np.int32)
+    for result in dr.function(write)(dr.shard(table, layout(spec, mesh)), ids):
+        assert_holds(result, table + (np.arange(7) == 1)[:, None].astype(np.float32))

@@ -1,10 +1,12 @@
 """Ops that read items by index. The indexed dimension may stay sharded.
 
 Each device then gives the items that it has and zeros for the others, and the sum is the answer.
+For rows 0-3 on one device and 4-7 on another, the indices [1, 6] give [row 1, 0] and [0, row 6].
 """
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import tensorflow as tf
 
@@ -14,6 +16,10 @@ from tf_dtensor_rewrite.layouts.layout import block_size
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
 from tf_dtensor_rewrite.rules.rule import Rule, rule
 from tf_dtensor_rewrite.rules.site import Site
+from tf_dtensor_rewrite.targets.traits import traits_of
+
+ONE_OWNER = "_one_owner"
+"""Marks the mask of a lookup: at most one device gives each item. See `keep_gathered_bits`."""
 
 _SMALL_TABLE = 1 << 14
 
@@ -26,7 +32,7 @@ def local_indices(site: Site, indices: Value, factor: str, *, check: bool) -> tu
     """
     b, size = site.b, site.factors.sizes[factor]
     indices = b.cast(indices, _index_type(indices))
-    if check and site.mesh.device_type == "CPU":  # TensorFlow's other kernels do not check.
+    if check and traits_of(site.mesh).raises_on_bad_index:
         indices = _checked(b, indices, size)
     start = site.offset(factor, indices.dtype)
     step = block_size(size, site.mesh.count(site.axes.get(factor, ())))
@@ -34,6 +40,14 @@ def local_indices(site: Site, indices: Value, factor: str, *, check: bool) -> tu
     return b.Sub(indices, start), b.LogicalAnd(
         b.GreaterEqual(indices, start), b.Less(indices, stop)
     )
+
+
+def _readable(site: Site, indices: Value, sizes: Any) -> Value:
+    """The indices of a read, clamped if the kernel would take the nearest item for a bad one."""
+    if not traits_of(site.mesh).clamps_bad_index:
+        return indices
+    b = site.b
+    return b.Maximum(b.Minimum(b.cast(indices, _index_type(indices)), b.Sub(sizes, 1)), 0)
 
 
 def local_points(site: Site, points: Value, factors: str) -> tuple[Value, Value]:
@@ -63,10 +77,15 @@ def _checked(b: Builder, indices: Value, size: int) -> Value:
     return b.AddV2(indices, b.cast(zeros, indices.dtype))
 
 
-def _only_hits(b: Builder, items: Value, hit: Value, unindexed: Iterable[int]) -> Value:
+def _only_hits(site: Site, items: Value, hit: Value, unindexed: Iterable[int]) -> Value:
+    """The items that this device owns, and zeros for the others."""
+    b, dtype = site.b, items.dtype
     for dim in unindexed:
         hit = b.ExpandDims(hit, dim)
-    return b.SelectV2(hit, items, identity(_merging(items.dtype), items.dtype))
+    # float16 needs no mark: its sums are taken in float32, where none of its numbers is subnormal.
+    can_flush = (dtype.is_floating and dtype != tf.float16) or dtype.is_complex
+    mark = {ONE_OWNER: True} if can_flush else {}
+    return b.SelectV2(hit, items, identity(_merging(dtype), dtype), **mark)
 
 
 def _merging(dtype: tf.DType) -> str:
@@ -93,9 +112,11 @@ def gather(node: Node) -> Rule | None:
         b, wanted = site.b, site.masked(1, 0)
         if row not in site.axes:
             return site.apply({1: wanted})
+        wanted = _readable(site, wanted, table.sizes[axis])
         local, hit = local_indices(site, wanted, row, check=True)
         (rows,) = site.apply({1: b.SelectV2(hit, local, 0)}, Tindices=local.dtype)
-        return _only_hits(b, rows, hit, [*range(batch, axis), *range(axis + len(picks), rows.rank)])
+        unindexed = [*range(batch, axis), *range(axis + len(picks), rows.rank)]
+        return _only_hits(site, rows, hit, unindexed)
 
     return Rule(
         f"{dims},{dims[:batch]}{picks}->{dims[:axis]}{picks}{dims[axis + 1 :]}",
@@ -117,10 +138,11 @@ def gather_points(node: Node) -> Rule | None:
         b, wanted = site.b, site.masked(1, 0)
         if not any(factor in site.axes for factor in indexed):
             return site.apply({1: wanted})
+        wanted = _readable(site, wanted, [size or 2**31 - 1 for size in table.sizes[:depth]])
         local, hit = local_points(site, wanted, indexed)
         local = b.SelectV2(b.ExpandDims(hit, -1), local, 0)
         (items,) = site.apply({1: local}, Tindices=local.dtype)
-        return _only_hits(b, items, hit, range(len(picks), items.rank))
+        return _only_hits(site, items, hit, range(len(picks), items.rank))
 
     return Rule(
         f"{dims},{picks}_->{picks}{dims[depth:]}",

@@ -6,6 +6,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.rules.notation import LETTERS
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
+from tf_dtensor_rewrite.targets.traits import traits_of
 
 register_rule("LRN", "nhw_->nhw_")
 register_rule("LRNGrad", "nhw_,nhw_,nhw_->nhw_")
@@ -69,7 +70,7 @@ class _Channels:
 
 def _saves_inverse(node: Node) -> bool:
     """Whether the kernels pass 1 / sqrt(variance + epsilon) to the gradient, as cuDNN's do."""
-    return bool(node.attrs["is_training"] and node.mesh and node.mesh.device_type == "GPU")
+    return bool(node.attrs["is_training"] and traits_of(node.mesh).batch_norm_saves_inverse)
 
 
 def _normalise(

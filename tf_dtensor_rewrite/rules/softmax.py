@@ -8,6 +8,7 @@ from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.rules.indexing import local_indices
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
 from tf_dtensor_rewrite.rules.site import Site, run_on_blocks
+from tf_dtensor_rewrite.targets.traits import traits_of
 
 _MANY_LOGITS = 1 << 15
 """From here on, the ops for sharded classes also beat the CPU's kernel on whole rows."""
@@ -41,7 +42,7 @@ def cross_entropy(b: Builder, node: Node, logits: Value, labels: Value) -> list[
 
 
 def _sparse_cross_entropy(site: Site) -> list[Value]:
-    is_slow = site.mesh.device_type == "CPU" and site.inputs[0].size >= _MANY_LOGITS
+    is_slow = traits_of(site.mesh).has_slow_cross_entropy and site.inputs[0].size >= _MANY_LOGITS
     if "c" not in site.axes and not (is_slow and "c" in site.factors.sizes):
         return run_on_blocks(site)
     b, axes, dtype = site.b, site.axes.get("c", ()), site.node.output.dtype
@@ -69,7 +70,7 @@ def _check_labels(site: Site, labels: Value, dtype: tf.DType) -> Value:
     """
     b, classes = site.b, site.factors.sizes["c"]
     is_bad = b.LogicalOr(b.Less(labels, 0), b.GreaterEqual(labels, classes))
-    raises = site.mesh.device_type == "CPU"
+    raises = traits_of(site.mesh).raises_on_bad_index
     width = b.SelectV2(b.Any(is_bad, 0), classes, 1) if raises else b.const(1)
     zeros = b.Fill(b.ConcatV2([b.shape(labels), b.ExpandDims(width, 0)], 0), b.const(0, dtype))
     return b.SparseSoftmaxCrossEntropyWithLogits(zeros, b.SelectV2(is_bad, labels, 0))[0]

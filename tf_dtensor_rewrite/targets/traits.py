@@ -15,25 +15,32 @@ class Traits:
 
     Attributes:
         raises_on_bad_index: Whether an index or a label out of range is an error.
+        clamps_bad_index: Whether a read out of range gives the nearest item, and not zeros.
         needs_static_shapes: Whether no shape may depend on data, as that of `Where` does.
         batch_norm_saves_inverse: Whether a batch normalisation in training hands its gradient
             1 / sqrt(variance + epsilon), as cuDNN's does, in place of the variance.
         has_slow_cross_entropy: Whether plain ops beat that kernel on many logits.
+        integer_bytes: The size of the integers that collectives add best. A GPU keeps int32 in
+            host memory, and a TPU has no 64-bit arithmetic.
         collectives_for_one_call: The back end for a program that runs once, as an initializer
             does. On TPUs that is the host's, which saves a compilation.
     """
 
     raises_on_bad_index: bool = False
+    clamps_bad_index: bool = False
     needs_static_shapes: bool = False
     batch_norm_saves_inverse: bool = False
     has_slow_cross_entropy: bool = False
+    integer_bytes: int = 4
     collectives_for_one_call: Collectives = "auto"
 
 
 _TRAITS = {
     "CPU": Traits(raises_on_bad_index=True, has_slow_cross_entropy=True),
-    "GPU": Traits(batch_norm_saves_inverse=True),
-    "TPU": Traits(needs_static_shapes=True, collectives_for_one_call="local"),
+    "GPU": Traits(batch_norm_saves_inverse=True, integer_bytes=8),
+    "TPU": Traits(
+        clamps_bad_index=True, needs_static_shapes=True, collectives_for_one_call="local"
+    ),
     "": Traits(),
 }
 

@@ -79,12 +79,13 @@ def _scatter(b: Builder, node: Node, bounds: dict[Value, int]) -> Value | None:
     if examples < 2:
         return None
     shape = (examples, indices.size // examples)
-    total = b.UnsortedSegmentSum(
-        b.reshape(updates, (*shape, *result.sizes[depth:])),
-        b.reshape(indices, shape),
-        math.prod(result.sizes[:depth]),
-        **{BY_EXAMPLE: True},
-    )
+    segments, count = b.reshape(indices, shape), math.prod(result.sizes[:depth])
+    # Only a CPU raises on a bad index. Elsewhere it would reach the next example if, and only if,
+    # that lies on the same device. A negative segment is dropped in every layout.
+    owners = b.FloorDiv(segments, count // examples)
+    segments = b.SelectV2(b.Equal(owners, b.iota(examples, 0, 2, owners.dtype)), segments, -1)
+    updates = b.reshape(updates, (*shape, *result.sizes[depth:]))
+    total = b.UnsortedSegmentSum(updates, segments, count, **{BY_EXAMPLE: True})
     return b.reshape(total, result.sizes)
 
 
