@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -84,12 +85,12 @@ def _vector(b: Builder, entries: Sequence[_Size]) -> Value:
 def _merged(b: Builder, sizes: Sequence[_Size], dim: int) -> Value:
     """The shape that has one size for all dimensions before `dim`, and one for all after it."""
 
-    def times(left: _Size, right: _Size) -> _Size:
-        if isinstance(left, int) and isinstance(right, int):
-            return left * right
-        return b.Mul(left, right)
+    def product(run: Sequence[_Size]) -> _Size:
+        known = math.prod(size for size in run if isinstance(size, int))
+        measured = [size for size in run if isinstance(size, Value)]
+        return functools.reduce(b.Mul, measured, known) if measured else known
 
-    before, after = (functools.reduce(times, run, 1) for run in (sizes[:dim], sizes[dim + 1 :]))
+    before, after = product(sizes[:dim]), product(sizes[dim + 1 :])
     return _vector(b, [before, sizes[dim], after])
 
 
