@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
+from tests.cluster.launch import launch
 from tests.keras.twins import (
     AXES,
     LOSS,
@@ -86,3 +87,21 @@ def test_an_export_is_an_ordinary_saved_model(sharded, tmp_path):
     assert_close([v.numpy() for v in served.trainable_variables], sharded.get_weights(), tol=0)
     assert b"CPU:1" not in (tmp_path / "served" / "saved_model.pb").read_bytes()
     assert specs(sharded.weights[:1]) == [(None, "model")]
+
+
+def test_an_asynchronous_checkpoint_keeps_the_weights_of_its_moment(tmp_path):
+    layer = distributed(mlp()).get_layer("up")
+    checkpoint = tf.train.Checkpoint(kernel=layer.kernel)
+    options, saved = tf.train.CheckpointOptions(enable_async=True), {}
+    for _ in range(2):
+        saved[checkpoint.save(str(tmp_path / "c"), options)] = layer.kernel.numpy()
+        layer.kernel.assign(layer.kernel + 1)
+    checkpoint.sync()
+    for path, want in saved.items():
+        assert_close(tf.train.load_variable(path, "kernel/.ATTRIBUTES/VARIABLE_VALUE"), want, 0)
+
+
+@pytest.mark.timeout(480)
+def test_the_processes_of_a_cluster_save_with_one_script_and_one_path(tmp_path):
+    for code, log in launch(["-m", "tests.keras.saving_worker", tmp_path], {"worker": 2}, tmp_path):
+        assert code == 0, log

@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError
 from tf_dtensor_rewrite.keras import hooks, keras_private, weights
 from tf_dtensor_rewrite.keras.distribution import Distribution
+from tf_dtensor_rewrite.keras.patching import setting
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
+from tf_dtensor_rewrite.runtime.tensor import TensorSpec
 from tf_dtensor_rewrite.search import Plan
 
 _COMPILED = ("train_function", "test_function", "predict_function", "generate_function")
@@ -39,14 +43,19 @@ def distribute(
     distribution = Distribution.parse(mesh, layouts, batch_axis, config)
     variables = model.weights
     distribution.check_patterns([weight.path for weight in variables])
-    wanted = [distribution.weight_layout(weight.path, tuple(weight.shape)) for weight in variables]
+    layers = keras_private.layers(model)
+    holders = {id(w): layer for layer in layers for w in keras_private.own_weights(layer)}
+    wanted = [
+        weights.wanted_layout(distribution, weight, tuple(weight.shape), holders.get(id(weight)))
+        for weight in variables
+    ]
     for layer in keras_private.layers(model):
         for name in _COMPILED:  # They hold on to the unsharded weights.
             if getattr(layer, name, None) is not None:
                 setattr(layer, name, None)
     weights.shard_in_place(variables, wanted)
     for weight in variables:
-        weight.distribution = distribution
+        weights.mark_distributed(weight, holders.get(id(weight)), distribution)
     for optimizer in weights.optimizers(model):
         weights.shard_slots(optimizer, variables)
     return model
@@ -61,7 +70,7 @@ def scope(
     A model that has such weights is distributed. The arguments are those of `distribute`.
     """
     opened = hooks.Scope(Distribution.parse(mesh, layouts, batch_axis, config))
-    with hooks.setting(hooks.open_scope, opened):
+    with setting(hooks.open_scope, opened):
         yield
     if not opened.paths:
         raise LayoutError(
@@ -82,7 +91,17 @@ def lower(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) 
             f"The model {model.name!r} has no training step to plan. Call dr.keras.distribute and "
             "model.compile first."
         )
-    return hooks.partitioned_step(model, "train", distribution).lower((x, y, sample_weight))
+    batch = (x, y, sample_weight)
+    batch = tf.nest.map_structure(lambda leaf: _split_spec(leaf, distribution), batch)
+    return hooks.partitioned_step(model, "train", distribution).lower(batch)
+
+
+def _split_spec(leaf: Any, distribution: Distribution) -> Any:
+    """One tensor of a batch as the step receives it: each device has only its own rows."""
+    if not isinstance(leaf, tf.Tensor | tf.TensorSpec | np.ndarray):
+        return leaf
+    layout = distribution.batch_layout(tuple(leaf.shape))
+    return TensorSpec(leaf.shape, leaf.dtype, layout) if layout else leaf
 
 
 def plan(model: keras.Model) -> Plan:

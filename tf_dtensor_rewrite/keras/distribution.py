@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from tf_dtensor_rewrite.config import Config
-from tf_dtensor_rewrite.errors import LayoutError, suggestion
+from tf_dtensor_rewrite.errors import LayoutError, MeshError, suggestion
 from tf_dtensor_rewrite.keras.auto import Auto, Search
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.search.candidates import checked_options
@@ -71,6 +71,7 @@ class Distribution:
             )
         replicated = Distribution(mesh, batch_axis, config or Config())
         if isinstance(layouts, Mapping):
+            _check_one_device_mesh(layouts)
             from_keras = isinstance(layouts, keras.distribution.LayoutMap)
             patterns = (_pattern(text, layouts[text], mesh, from_keras) for text in layouts)
             return dataclasses.replace(replicated, patterns=tuple(patterns))
@@ -78,7 +79,8 @@ class Distribution:
             if batch_axis is None:
                 raise LayoutError('"fsdp" shards weights over the batch axis: pass batch_axis=...')
             return dataclasses.replace(replicated, fsdp=True)
-        if isinstance(options := Auto() if layouts == "auto" else layouts, Auto):
+        options = Auto() if layouts == "auto" else layouts
+        if isinstance(options, Auto):
             checked_options(mesh, options.memory_limit, options.hardware)
             pinned = Distribution.parse(mesh, options.pinned, batch_axis, config)
             return dataclasses.replace(pinned, search=Search(options))
@@ -87,12 +89,15 @@ class Distribution:
             f'"fsdp" or "auto", not {layouts!r}.'
         )
 
+    def pattern_for(self, path: str) -> Pattern | None:
+        """The first pattern that matches a weight's path."""
+        return next((pattern for pattern in self.patterns if pattern.matches(path)), None)
+
     def weight_layout(self, path: str, shape: Shape) -> Layout:
-        """The layout that the first matching pattern gives a weight."""
-        for pattern in self.patterns:
-            if pattern.matches(path):
-                return pattern.layout_for(path, shape)
-        if self.search and len(shape) >= 2:  # Until the first step, the least memory.
+        """The layout that a weight gets from its pattern, or else from the search or FSDP."""
+        if pattern := self.pattern_for(path):
+            return pattern.layout_for(path, shape)
+        if self.search and len(shape) >= 2:  # The search has not run yet, so save the most memory.
             return spread(shape, self.mesh, self.config)
         layout = Layout.replicated(self.mesh, len(shape))
         if not (self.fsdp and self.batch_axis and len(shape) >= 2):
@@ -109,24 +114,50 @@ class Distribution:
         return Layout.replicated(self.mesh, len(shape)).with_dim(0, (self.batch_axis,))
 
     def check_patterns(self, paths: Collection[str]) -> None:
-        """Refuses a pattern that matches none of the weights."""
-        for pattern in self.patterns:
-            if not any(map(pattern.matches, paths)):
-                part = "the whole" if pattern.from_keras else "the end"
-                literal = re.sub(r"\.[*+]|[\\^$]", "", pattern.text)
-                nearest = difflib.get_close_matches(literal, set(paths), n=3, cutoff=0)
-                raise LayoutError(
-                    f"The pattern {pattern.text!r} matches no weight: it must match {part} of a "
-                    f"weight's path. The nearest paths are {nearest}."
-                )
+        """Refuses a pattern that matches none of the weights.
+
+        A LayoutMap often serves a family of models, and Keras ignores its unused keys. So it is
+        refused only if none of its keys matches.
+        """
+        unused = [pattern for pattern in self.patterns if not any(map(pattern.matches, paths))]
+        if not unused or (unused[0].from_keras and len(unused) < len(self.patterns)):
+            return
+        pattern = unused[0]
+        part = "the whole" if pattern.from_keras else "the end"
+        literal = re.sub(r"\.[*+]|[\\^$]", "", pattern.text)
+        nearest = difflib.get_close_matches(literal, set(paths), n=3, cutoff=0)
+        raise LayoutError(
+            f"The pattern {pattern.text!r} matches no weight: it must match {part} of a "
+            f"weight's path. The nearest paths are {nearest}."
+        )
 
 
 def _pattern(text: Any, specs: Any, mesh: Mesh, from_keras: bool) -> Pattern:
     if isinstance(specs, keras.distribution.TensorLayout):
         specs = specs.axes
+    elif isinstance(specs, Layout):
+        if specs.mesh != mesh and (specs.mesh.devices or specs.mesh.axes != mesh.axes):
+            raise MeshError(
+                f"The layout for {text!r} is on {specs.mesh}, but the model is distributed on "
+                f"{mesh}, and all its weights lie there. To use the model's mesh, give only the "
+                f"specs: {list(specs.specs)}."
+            )
+        specs = specs.specs
     try:
         regex = re.compile(text)
-        layout = Layout(specs.specs if isinstance(specs, Layout) else specs, mesh)
+        layout = Layout(specs, mesh)
     except (re.error, TypeError, LayoutError) as error:
         raise LayoutError(f"Cannot use the layout for {text!r}: {error}") from None
     return Pattern(regex.pattern, regex, layout, from_keras)
+
+
+def _check_one_device_mesh(layouts: Mapping[str, Any]) -> None:
+    """Refuses Keras layouts that put weights on different devices."""
+    meshes = {text: getattr(layouts[text], "device_mesh", None) for text in layouts}
+    placed = {tuple(mesh.devices.flat): text for text, mesh in meshes.items() if mesh is not None}
+    if len(placed) > 1:
+        first, second, *_ = placed.values()
+        raise MeshError(
+            f"The layouts for {first!r} and {second!r} are on different device meshes, but all "
+            "weights of a distributed model lie on one mesh."
+        )

@@ -1,15 +1,14 @@
-"""Wraps the few methods of Keras through which variables are born and steps are compiled.
+"""Wraps the few methods of Keras that create variables, trace layers and compile steps.
 
 Keras has no place to plug into, and a hook on one model would miss an optimizer made for a custom
 loop, or a model built around a distributed one. So the hooks are on the classes, and each passes
 straight through unless sharded weights are involved.
 """
 
-import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -18,9 +17,10 @@ import tensorflow as tf
 from tf_dtensor_rewrite.keras import keras_private, steps, weights
 from tf_dtensor_rewrite.keras.auto_step import step_of
 from tf_dtensor_rewrite.keras.distribution import Distribution
+from tf_dtensor_rewrite.keras.patching import Method, setting, wrap
 from tf_dtensor_rewrite.layouts import Layout
-
-Method = Callable[..., Any]
+from tf_dtensor_rewrite.runtime import source_lines
+from tf_dtensor_rewrite.runtime.context import is_partitioning
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,48 +36,29 @@ _slot_layout = contextvars.ContextVar[Layout | None]("slot_layout", default=None
 _is_stock_step = contextvars.ContextVar("is_stock_step", default=False)
 
 
-@contextlib.contextmanager
-def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 def install() -> None:
-    _wrap(keras.Variable, "__init__", _new_variable)
-    _wrap(keras.Variable, keras_private.FROM_VALUE, _initialize)
-    _wrap(keras.Variable, keras_private.FROM_INITIALIZER, _initialize)
-    _wrap(keras.Optimizer, "add_variable_from_reference", _add_slot)
-    _wrap(keras.Optimizer, "apply", _apply)
-    _wrap(keras.Metric, "add_variable", _add_metric_variable)
+    wrap(keras.Variable, "__init__", _new_variable)
+    wrap(keras.Variable, keras_private.FROM_VALUE, _initialize)
+    wrap(keras.Variable, keras_private.FROM_INITIALIZER, _initialize)
+    wrap(keras.Optimizer, "add_variable_from_reference", _add_slot)
+    wrap(keras.Optimizer, "apply", _apply)
+    wrap(keras.Metric, "add_variable", _add_metric_variable)
+    wrap(keras_private.name_scope, "__enter__", _enter_name_scope)
     for kind in ("train", "test", "predict"):
-        _wrap(keras.Model, f"make_{kind}_function", functools.partial(_make_function, kind))
-    _wrap(keras.Model, "export", _export)
+        wrap(keras.Model, f"make_{kind}_function", functools.partial(_make_function, kind))
     keras.Model.generate_function = _GenerateFunction()
-
-
-def _wrap(owner: type, name: str, hook: Method) -> None:
-    """Has a method call `hook` instead, with the original as its first argument."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    setattr(owner, name, tf.autograph.experimental.do_not_convert(method))
 
 
 def _new_variable(original: Method, variable: keras.Variable, *args: Any, **kwargs: Any) -> None:
     """Notes how a weight is distributed. Its value may come later, when a symbolic build ends."""
     creator, scope = keras_private.creator(), open_scope.get()
+    layer = creator if isinstance(creator, keras.Layer) else None
     if isinstance(creator, keras.Optimizer | keras.Metric | keras.random.SeedGenerator):
         scope = None
     if scope:
-        variable.distribution = scope.distribution
-    elif isinstance(creator, keras.Layer):  # As when LoRA adds weights to a distributed layer.
-        variable.distribution = weights.distribution_of(creator)
+        weights.mark_distributed(variable, layer, scope.distribution)
+    elif layer is not None and (distribution := weights.distribution_for_new_weights(layer)):
+        weights.mark_distributed(variable, layer, distribution)  # As for LoRA and `quantize`.
     original(variable, *args, **kwargs)
     if scope:
         scope.paths.append(variable.path)
@@ -85,13 +66,21 @@ def _new_variable(original: Method, variable: keras.Variable, *args: Any, **kwar
 
 def _initialize(original: Method, variable: keras.Variable, source: Any) -> None:
     layout = _slot_layout.get()
-    if distribution := getattr(variable, "distribution", None):
+    if getattr(variable, "distribution", None):
         shape = variable.shape if callable(source) else source.shape
-        layout = distribution.weight_layout(variable.path, tuple(shape))
+        layout = weights.layout_at_birth(variable, tuple(shape))
     if layout is None or isinstance(source, tf.Variable):
         original(variable, source)
     else:
         weights.initialize(variable, source, layout)
+
+
+def _enter_name_scope(original: Method, scope: Any) -> Any:
+    """Lets a plan name the layer, the loss or the optimizer that an op belongs to."""
+    entered = original(scope)
+    if is_partitioning():
+        source_lines.label_name_scope(keras_private.current_path())
+    return entered
 
 
 def _add_slot(
@@ -119,8 +108,8 @@ def _add_metric_variable(original: Method, *args: Any, **kwargs: Any) -> keras.V
 def _traced_aside(build: Callable[[], Any]) -> Any:
     """Creates variables in a small trace of their own, so that the step is traced only once.
 
-    A tf.function that creates variables discards its first trace. This one is discarded in its
-    stead, with the same outcome for any other op that `build` runs.
+    A tf.function that creates variables is traced twice, and the first trace is discarded. Here
+    that happens to the small function, and not to the whole step around it.
     """
     built: list[Any] = []
 
@@ -133,16 +122,12 @@ def _traced_aside(build: Callable[[], Any]) -> Any:
     return built.pop()
 
 
-def _export(original: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    with weights.unsharded(model.weights):
-        return original(model, *args, **kwargs)
-
-
 def partitioned_step(model: keras.Model, kind: str, distribution: Distribution) -> steps.Step:
     """The model's "train", "test" or "predict" step.
 
-    Keras's own steps do the same whether or not their optimizer and metrics are built, so their
-    first trace can be kept. Another step may not, and neither does scaling the loss.
+    Keras's own steps trace the same ops whether or not their optimizer and metrics are built yet,
+    so they are traced once (see `_traced_aside`). A user's step, or one that scales the loss, may
+    trace other ops the first time, so it is traced twice as usual.
     """
     method = getattr(model, f"{kind}_step")
     is_stock = getattr(method, "__func__", None) is getattr(keras.Model, f"{kind}_step")

@@ -1,15 +1,25 @@
 """Everything private to Keras that the package relies on."""
 
+import copy
 import functools
+import pathlib
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend import name_scope
 from keras.src.backend.common import global_state
+from keras.src.backend.common.name_scope import current_path
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.legacy.saving import legacy_h5_format
+from keras.src.saving import saving_lib
+from keras.src.utils import file_utils
 
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.runtime.variable import Variable
+
+__all__ = ["current_path", "file_utils", "in_symbolic_scope", "name_scope"]
 
 if keras.backend.backend() != "tensorflow":
     raise UnsupportedError(
@@ -19,6 +29,14 @@ if keras.backend.backend() != "tensorflow":
 
 FROM_VALUE, FROM_INITIALIZER = "_initialize", "_initialize_with_initializer"
 """The methods of Variable that give it its tf.Variable, at once or when a symbolic build ends."""
+
+SAVE_MODEL, SAVE_WEIGHTS = (saving_lib, "save_model"), (saving_lib, "save_weights_only")
+SAVE_LEGACY_H5 = legacy_h5_format, "save_model_to_hdf5"
+"""The functions, by module and name, in which every way to save a model or its weights ends."""
+
+WRITE_BACKUP = "_save_model"
+"""The method of BackupAndRestore that writes the weights and the number of the epoch."""
+_BACKUP_FILES = ("_weights_path", "_training_metadata_path")
 
 
 def storage(variable: keras.Variable) -> tf.Variable:
@@ -42,7 +60,15 @@ def _checkpointed_in_blocks(plain: type) -> type:
     def saveables(variable: keras.Variable) -> Any:
         return storage(variable)._gather_saveables_for_checkpoint()
 
-    members = {"plain": plain, "_gather_saveables_for_checkpoint": saveables}
+    def snapshot(variable: keras.Variable, object_map: Any) -> None:
+        storage(variable)._copy_trackable_to_cpu(object_map)
+        object_map[variable] = object_map[storage(variable)]
+
+    members = {
+        "plain": plain,
+        "_gather_saveables_for_checkpoint": saveables,
+        "_copy_trackable_to_cpu": snapshot,
+    }
     return type(plain.__name__, (plain,), members)
 
 
@@ -70,3 +96,32 @@ def layers(model: keras.Layer) -> Iterator[keras.Layer]:
 def has_strategy(model: keras.Layer) -> bool:
     """Whether the model was made in the scope of a tf.distribute strategy."""
     return getattr(model, "_distribute_strategy", None) is not None
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """The weights that a layer holds itself, without those of the layers in it."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def shape_before_flattening(layer: keras.Layer | None) -> Any:
+    """The shape of an EinsumDense's kernel, if quantization has flattened it to a matrix."""
+    return getattr(layer, "original_kernel_shape", None)
+
+
+def is_remote(path: Any) -> bool:
+    """Whether a path is a URL, or on one of the file systems that only tf.io.gfile reaches."""
+    return bool(file_utils.is_remote_path(path))
+
+
+def backup_files(callback: keras.callbacks.BackupAndRestore) -> list[pathlib.Path]:
+    return [pathlib.Path(getattr(callback, name)) for name in _BACKUP_FILES]
+
+
+def backing_up_into(
+    callback: keras.callbacks.BackupAndRestore, folder: pathlib.Path
+) -> keras.callbacks.BackupAndRestore:
+    """A copy of the callback that writes its files into another folder."""
+    moved = copy.copy(callback)
+    for name, file in zip(_BACKUP_FILES, backup_files(callback)):
+        setattr(moved, name, str(folder / file.name))
+    return moved

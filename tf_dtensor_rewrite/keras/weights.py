@@ -1,9 +1,10 @@
 """Puts a sharded Variable behind a Keras variable: at its birth, or in place of a plain one."""
 
 import contextlib
+import contextvars
 import functools
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,19 +12,82 @@ import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.config import Config
-from tf_dtensor_rewrite.keras import keras_private
+from tf_dtensor_rewrite.errors import LayoutError
+from tf_dtensor_rewrite.keras import keras_private, quantized
 from tf_dtensor_rewrite.keras.distribution import Distribution
-from tf_dtensor_rewrite.keras.processes import Weight, agreed
+from tf_dtensor_rewrite.keras.processes import agreed, whole
 from tf_dtensor_rewrite.layouts import Layout, Shape
+from tf_dtensor_rewrite.layouts.devices import spans_processes
 from tf_dtensor_rewrite.runtime.function import Function
 from tf_dtensor_rewrite.runtime.resharding import relayout
 from tf_dtensor_rewrite.runtime.variable import Variable
+from tf_dtensor_rewrite.targets.traits import traits_of
+
+whole_reader = contextvars.ContextVar[Callable[[Any], tf.Tensor] | None]("reader", default=None)
+"""How a weight is read while this process writes a file for the others. See `files`."""
+
+
+class Weight(Variable):
+    """A sharded variable that Keras can read whole, as it does to save a model or call it eagerly.
+
+    Every process runs the same script, so they all come to such a read together.
+    """
+
+    def read_whole(self) -> tf.Tensor:
+        if tf.executing_eagerly():
+            read = whole_reader.get()
+            return read(self) if read else whole(self.read_sharded())
+        mesh = self.layout.mesh
+        is_out_of_reach = not mesh.devices or spans_processes(mesh.devices)
+        if is_out_of_reach and keras_private.in_symbolic_scope():
+            # Keras is tracing a layer only to learn the shape of its output.
+            return tf.raw_ops.Placeholder(dtype=self.dtype, shape=self.shape)
+        return super().read_whole()
+
+
+def mark_distributed(
+    weight: keras.Variable, layer: keras.Layer | None, distribution: Distribution
+) -> None:
+    """Records a distribution on a weight, and on the layer that holds it."""
+    weight.distribution = distribution
+    weight.layer_ref = None if layer is None else weakref.ref(layer)
+    weight.is_added_later = layer is not None and layer.built
+    if layer is not None:
+        layer.weight_distribution = distribution
 
 
 def distribution_of(layer: keras.Layer) -> Distribution | None:
     """How a layer or a model is distributed, if any of its weights is."""
     found = (getattr(weight, "distribution", None) for weight in layer.weights)
     return next(filter(None, found), None)
+
+
+def distribution_for_new_weights(layer: keras.Layer) -> Distribution | None:
+    """That of the layer's weights. `quantize` may have deleted them all, so the layer keeps it."""
+    return getattr(layer, "weight_distribution", None) or distribution_of(layer)
+
+
+def wanted_layout(
+    distribution: Distribution, weight: keras.Variable, shape: Shape, layer: keras.Layer | None
+) -> Layout:
+    """The layout that a distribution gives one of a layer's weights."""
+    pattern = distribution.pattern_for(weight.path)
+    if pattern and quantized.is_quantized_kernel(weight):
+        return quantized.kernel_layout(pattern, weight, shape, layer)
+    return distribution.weight_layout(weight.path, shape)
+
+
+def layout_at_birth(weight: keras.Variable, shape: Shape) -> Layout:
+    """The layout of a new weight that `mark_distributed` has marked."""
+    layer = weight.layer_ref() if weight.layer_ref else None
+    try:
+        return wanted_layout(weight.distribution, weight, shape, layer)
+    except LayoutError:
+        # A pattern such as "up/kernel.*" also matches the scales that `quantize` adds, whose rank
+        # is another. An error there would leave the layer without its kernel.
+        if not weight.is_added_later:
+            raise
+        return Layout.replicated(weight.distribution.mesh, len(shape))
 
 
 def layout_of(variable: Any) -> Layout | None:
@@ -64,8 +128,7 @@ def _partitioned_initializer(kind: Any, settings: tuple[Any, ...], layout: Layou
         initializer.seed = _GivenSeed(seed)
         return relayout(initializer(shape, dtype=dtype), layout)
 
-    # As for any Variable, the host makes a TPU's blocks.
-    config = Config(fuse=False, collectives="local" if layout.mesh.device_type == "TPU" else "auto")
+    config = Config(fuse=False, collectives=traits_of(layout.mesh).collectives_for_one_call)
     return Function(tf.function(draw, autograph=False), layout.mesh, config)
 
 
@@ -105,7 +168,10 @@ def _name(held: tf.Variable) -> str:
 
 
 def _empty(handle: tf.Tensor, dtype: tf.DType) -> None:
-    """A function traced earlier would keep the old value alive, and silently go on using it."""
+    """Frees a replaced variable's value, and leaves one of a shape that no op will accept.
+
+    A function traced earlier would otherwise keep the old value alive, and silently go on using it.
+    """
     with tf.init_scope():
         tf.raw_ops.AssignVariableOp(resource=handle, value=tf.zeros([0] * 8, dtype))
 
@@ -113,26 +179,45 @@ def _empty(handle: tf.Tensor, dtype: tf.DType) -> None:
 def optimizers(model: keras.Layer) -> Iterator[keras.Optimizer]:
     """Those that the model or any layer in it holds."""
     for layer in keras_private.layers(model):
-        yield from (each for each in vars(layer).values() if isinstance(each, keras.Optimizer))
+        for value in vars(layer).values():
+            held = list(value.values()) if isinstance(value, dict) else value
+            members = held if isinstance(held, list | tuple) else [held]
+            yield from (member for member in members if isinstance(member, keras.Optimizer))
+
+
+def sharded_state(model: keras.Layer) -> list[Weight]:
+    """The sharded variables behind a model's weights and its optimizers' state."""
+    state = [variable for optimizer in optimizers(model) for variable in optimizer.variables]
+    held = map(keras_private.storage, [*model.weights, *state])
+    return [variable for variable in held if isinstance(variable, Weight)]
 
 
 def slots(
     optimizer: keras.Optimizer, weights: Iterable[keras.Variable]
 ) -> Iterator[tuple[keras.Variable, keras.Variable]]:
-    """The state that an optimizer has for the weights, each with the weight it is named after."""
+    """The state that an optimizer has for the weights, each with the weight that it belongs to.
+
+    Keras names a slot after its weight: `up_kernel_momentum` belongs to `up/kernel`. So words are
+    dropped from the end of the name until a weight of the same shape is left.
+    """
     owners = {(w.path.replace("/", "_"), tuple(w.shape)): w for w in weights}
     for slot in optimizer.variables:
-        name, owner = slot.name, None
-        while owner is None and (name := name.rpartition("_")[0]):
-            owner = owners.get((name, tuple(slot.shape)))
-        if owner is not None:
-            yield slot, owner
+        words = slot.name.split("_")
+        for count in reversed(range(1, len(words))):
+            owner = owners.get(("_".join(words[:count]), tuple(slot.shape)))
+            if owner is not None:
+                yield slot, owner
+                break
 
 
 def shard_slots(optimizer: keras.Optimizer, weights: Iterable[keras.Variable]) -> None:
     """Lays out the state that an optimizer already has."""
-    moves = [(slot, k) for slot, owner in slots(optimizer, weights) if (k := layout_of(owner))]
-    shard_in_place([slot for slot, _ in moves], [layout for _, layout in moves])
+    moved, layouts = [], []
+    for slot, weight in slots(optimizer, weights):
+        if layout := layout_of(weight):
+            moved.append(slot)
+            layouts.append(layout)
+    shard_in_place(moved, layouts)
 
 
 @contextlib.contextmanager
