@@ -27,7 +27,7 @@ def with_whole_tensors(
     sources: Sequence[Source],
     shapes: Sequence[Shape | None],
 ) -> Converted:
-    """Consumes the lowered graph.
+    """The lowered graph with whole inputs and results. It is changed in place.
 
     Args:
         program: What it was lowered from.
@@ -63,10 +63,12 @@ def block_of(whole: tf.Tensor, feed: Feed) -> tf.Tensor:
     if layout is None or not layout.axes:
         return whole
     extent = blocks.extents(layout, shape)[layout.mesh.devices.index(feed.device)]
-    return blocks.pad(tf.slice(whole, *extent), extent.sizes, layout.local_shape(shape))
+    with blocks.on_host():
+        return blocks.pad(tf.slice(whole, *extent), extent.sizes, layout.local_shape(shape))
 
 
 def _part(b: Builder, whole: Value, layout: Layout | None, device: str) -> Value:
+    """A device's padded block of an input."""
     if layout is None or not layout.axes:
         return whole
     place, local = layout.mesh.devices.index(device), layout.local_shape(whole.sizes)
@@ -82,6 +84,7 @@ def _part(b: Builder, whole: Value, layout: Layout | None, device: str) -> Value
 def _joined(
     b: Builder, by_device: Mapping[str, Value], layout: Layout | None, shape: Shape
 ) -> Value:
+    """The whole of a result, without padding."""
     if layout is None or not layout.axes:
         return next(iter(by_device.values()))
     parts = [by_device[layout.mesh.devices[i]] for i in layout.mesh.groups(layout.axes)[0]]

@@ -1,4 +1,8 @@
-"""Dresses values up in dtypes that TensorFlow's collective kernels take, bit for bit."""
+"""Reinterprets a value's bits as a dtype that TensorFlow's collective kernels take: its carrier.
+
+Gathers, all-to-alls and broadcasts only move bits, so bfloat16 can travel as float16, and a pair of
+booleans as one float16. The four carriers are those that every implementation takes, NCCL included.
+"""
 
 import math
 
@@ -17,6 +21,7 @@ _SAME_BITS |= dict.fromkeys([tf.uint64, tf.complex64, tf.complex128], tf.float64
 
 
 def has_carrier(dtype: tf.DType) -> bool:
+    """Whether `pack` takes the dtype. Strings and handles have no fixed bits."""
     return dtype in _NATIVE or dtype in _SAME_BITS or dtype in _ONE_BYTE
 
 

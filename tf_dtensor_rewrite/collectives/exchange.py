@@ -1,6 +1,8 @@
 """The one primitive that moves index ranges between devices, and puts them together there.
 
-Reshards, slices, halos and copies between meshes differ only in the pieces of their routing.
+Reshards, slices, halos and copies between meshes differ only in the pieces of their routing. If
+every device can take its pieces from its own blocks, the exchange becomes ordinary slices and
+concatenations. Otherwise it is one node, which each back end lowers to transfers.
 """
 
 from collections.abc import Sequence
@@ -32,10 +34,10 @@ def exchange(
     pieces = tuple(_forwards(p) for p in pieces if all(r is None or r for r in p.target))
     routing = Routing(sources, layout.with_pending(()), shape, pieces, fill)
     values, local = [block.value for block in blocks], layout.local_shape(shape)
-    if (at_home := _at_home(routing)) is not None:
+    if (local_pieces := _local_pieces(routing)) is not None:
         parts = [
             (cut(b, values[operand], {d: r for d, r in enumerate(source) if r is not None}), target)
-            for operand, source, target in at_home
+            for operand, source, target in local_pieces
         ]
         return Block(assemble(b, parts, everything(local), values[0], fill), layout, shape)
     attrs = {"T": values[0].dtype, "N": len(values), "_routing": routing}
@@ -47,7 +49,12 @@ def exchange(
 def assemble(
     b: Builder, parts: Sequence[tuple[Value, Box]], box: Box, like: Value, fill: Any
 ) -> Value:
-    """Puts values in their places within a box. Unknown sizes are those of `like`."""
+    """Puts values in their places within a box. Unknown sizes are those of `like`.
+
+    It cuts the box along the first dimension where no part is in the way, assembles each side, and
+    concatenates them. So parts at 0:2 and 5:8 of a box 0:8 become concat(first, fill, second).
+    Only parts that overlap or interleave are written into the result one after the other.
+    """
     for dim, extent in enumerate(box):
         if extent is not None and len(runs := _runs(parts, dim, extent)) > 1:
             boxes = [(inside, (*box[:dim], run, *box[dim + 1 :])) for run, inside in runs]
@@ -68,14 +75,15 @@ def assemble(
 def _runs(
     parts: Sequence[tuple[Value, Box]], dim: int, extent: range
 ) -> list[tuple[range, list[tuple[Value, Box]]]]:
-    """Cuts an extent wherever no part is in the way, and deals the parts out in their order."""
+    """Cuts an extent wherever no part is in the way. Returns each range with the parts in it."""
     runs: list[tuple[int, int, list[int]]] = []
     end = extent.start
     for index in sorted(range(len(parts)), key=lambda i: parts[i][1][dim].start):
         target = parts[index][1][dim]
         if target.start > end:
             runs.append((end, target.start, []))
-        start, _, members = runs.pop() if target.start < end else (target.start, 0, [])
+        overlaps_last_run = target.start < end
+        start, _, members = runs.pop() if overlaps_last_run else (target.start, 0, [])
         end = max(end, target[-1] + 1)
         runs.append((start, end, [*members, index]))
     if end < extent.stop:
@@ -84,12 +92,13 @@ def _runs(
 
 
 def _forwards(piece: Piece) -> Piece:
+    """The same piece, with its target ranges running forwards."""
     pairs = zip(piece.source, piece.target)
     turned = [(s[::-1], t[::-1]) if t and t.step < 0 else (s, t) for s, t in pairs]
     return Piece(piece.operand, tuple(s for s, _ in turned), tuple(t for _, t in turned))
 
 
-def _at_home(routing: Routing) -> list[Piece] | None:
+def _local_pieces(routing: Routing) -> list[Piece] | None:
     """The pieces in local indices, if every device does the same with its own blocks."""
     layout, shape = routing.layout, routing.shape
     if any(source != layout for source, _ in routing.sources):

@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.collectives import carriers, messages
 from tf_dtensor_rewrite.collectives.block import cut
 from tf_dtensor_rewrite.collectives.groups import Instance, Instances, members
-from tf_dtensor_rewrite.graph import Builder, Graph, Value
+from tf_dtensor_rewrite.graph import Builder, Graph, Value, tf_private
 from tf_dtensor_rewrite.layouts.devices import is_local, own_host
 
 # An instance keeps the shape of its first run. So a message whose length varies is padded to one
@@ -125,7 +125,7 @@ class Link:
             held = inner.concat([held, message], 0)
         body.results = [inner.AddV2(done, size), total, held]
         inputs = [b.const([0], tf.int64), count, data]
-        attrs = {"_lower_using_switch_merge": True}
+        attrs = tf_private.RUN_ACROSS_DEVICES
         return b.add("While", inputs, attrs, state(), (cond, body)).outputs[2]
 
     def _carry_message(self, b: Builder, data: Value, size: Value) -> Value:

@@ -46,7 +46,7 @@ class RawOpsBackend:
 
     def __init__(self, first_shared_key: int = FIRST_SHARED_KEY) -> None:
         self.kernels = kernels.Kernels(Instances(first_shared_key))
-        self._send_recv = SendRecv()
+        self.send_recv = SendRecv()
         self._broadcasts: list[Broadcast] = []
 
     @property
@@ -110,7 +110,7 @@ class RawOpsBackend:
             return link.carry(b, value)
         if value.dtype == tf.string and (is_gpu(sender) or is_gpu(receiver)):
             return value  # A GPU's strings stay on its host.
-        return self._send_recv.transfer(b, value, sender, receiver)
+        return self.send_recv.transfer(b, value, sender, receiver)
 
     def prepare(self) -> None:
         for devices in self.instances.groups:

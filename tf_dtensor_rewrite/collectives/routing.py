@@ -2,6 +2,10 @@
 
 A routing says, in global indices, which pieces of its operands make up a result. Intersecting the
 pieces with the blocks gives each device just what it lacks.
+
+Take `y = x[2:8]` on two devices, where x has 8 items in blocks of 4 and y has 6 in blocks of 3. The
+routing has one piece, from 2:8 of x to 0:6 of y. The first device's block is y[0:3], or x[2:5]: it
+takes 2:4 from its own block, and one item from the second device. That one's is x[5:8], its own.
 """
 
 from __future__ import annotations
@@ -38,6 +42,7 @@ class Transfer(NamedTuple):
 
 
 def everything(shape: Shape) -> Box:
+    """The box of a whole tensor."""
     return tuple(None if size is None else range(size) for size in shape)
 
 
@@ -92,9 +97,9 @@ class Routing:
         if layout.mesh == self.layout.mesh:
             return holders[_replica_numbers(layout)[receiver]]
         own = _places(layout, self.layout)[receiver]
-        return (
-            own if own in holders else holders[_turn(self, layout, block, receiver) % len(holders)]
-        )
+        if own in holders:
+            return int(own)
+        return holders[_earlier_receivers(self, layout, block, receiver) % len(holders)]
 
     def to_string(self) -> str:
         def box(ranges: Box) -> list[Any]:
@@ -135,6 +140,7 @@ def span(indices: range, low: Any, high: Any) -> tuple[Any, Any]:
 
 
 def shift(indices: range, by: int) -> range:
+    """The range moved by an offset. One with a single index gets a step of 1."""
     if len(indices) == 1:
         return range(indices.start + by, indices.start + by + 1)
     return range(indices.start + by, indices.stop + by, indices.step)
@@ -166,6 +172,7 @@ def _bounds(layout: Layout, shape: Shape) -> list[tuple[np.ndarray, np.ndarray]]
 
 @functools.lru_cache(maxsize=1024)
 def _received(routing: Routing) -> np.ndarray:
+    """For each device, the items that it needs less those that it already holds."""
     total = np.zeros(routing.layout.mesh.size, np.int64)
     wanted = _bounds(routing.layout, routing.shape)
     for operand, sources, targets in routing.pieces:
@@ -201,10 +208,11 @@ def _holders(layout: Layout) -> np.ndarray:
 
 @functools.lru_cache(maxsize=256)
 def _replica_numbers(layout: Layout) -> np.ndarray:
+    """For each device, its place among the holders of its block."""
     return layout.mesh.index(tuple(axis for axis in layout.mesh.axes if axis not in layout.axes))
 
 
-def _turn(routing: Routing, layout: Layout, block: int, receiver: int) -> int:
+def _earlier_receivers(routing: Routing, layout: Layout, block: int, receiver: int) -> int:
     """How many receivers before this one need some of a source block, on another mesh."""
     shape = next(sizes for source, sizes in routing.sources if source == layout)
     holder = _holders(layout)[block][0]

@@ -58,6 +58,11 @@ EagerTensor = ops.EagerTensor
 ANONYMOUS: str = context.anonymous_name()
 """The shared name that gives a resource to its handle alone, and frees it with that handle."""
 
+RUN_ACROSS_DEVICES = {"_lower_using_switch_merge": True}
+"""Has an If, a Case or a While turned into Switch and Merge nodes, which may span devices."""
+NOT_INLINED = {"_noinline": True}
+"""Keeps a function from being merged into its caller."""
+
 ONEDNN_OPS = {op: f"_Mkl{op}" for op in ("MatMul", "BatchMatMulV2")} | {
     op: f"_MklNative{op}" for op in ("Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter")
 }
@@ -78,6 +83,11 @@ def host_tensor(array: Any, dtype: tf.DType) -> tf.Tensor:
     """An eager tensor on the host, even in the middle of a trace."""
     context.ensure_initialized()
     return EagerTensor(array, "/device:CPU:0", dtype.as_datatype_enum)
+
+
+def share_with(tensor: tf.Tensor, device: str) -> tf.Tensor:
+    """An eager tensor on another device, without an op. Between CPUs it is the same buffer."""
+    return tensor._copy(device_name=device)
 
 
 def add_function(function: FunctionDef) -> None:

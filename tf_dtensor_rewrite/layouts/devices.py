@@ -38,6 +38,7 @@ def cluster_hosts() -> tuple[str, ...]:
 
 
 def host_of(device: str) -> str:
+    """The host of the process that has the device."""
     return device.rpartition("device:")[0] + "device:CPU:0"
 
 
@@ -121,8 +122,11 @@ def default_devices(count: int) -> list[str]:
             f"Use a smaller mesh, or {_more_cpus(count)}."
         )
     names = sorted(map(full_name, present), key=sort_key)
-    turns = {d: turn for _, own in itertools.groupby(names, host_of) for turn, d in enumerate(own)}
-    return sorted(sorted(names, key=turns.__getitem__)[:count], key=sort_key)
+    # Every process's first device is chosen before any process's second, and so on.
+    by_process = (own for _, own in itertools.groupby(names, host_of))
+    place_in_process = {device: place for own in by_process for place, device in enumerate(own)}
+    chosen = sorted(names, key=place_in_process.__getitem__)[:count]
+    return sorted(chosen, key=sort_key)
 
 
 def check_present(devices: Iterable[str]) -> None:

@@ -172,6 +172,7 @@ class Mesh:
 
 
 _ABSTRACT: list[str] = []
+"""Given as the devices of a mesh that has none. It is recognised by its identity."""
 
 
 def _checked_axes(axes: Any) -> dict[str, int]:

@@ -2,13 +2,15 @@
 
     a = CollectiveReduceV2(x); b = CollectiveGatherV2(y)  on a GPU      ->      b waits for a
 
-NCCL needs all devices to start their collectives in one order. And in a loop, TensorFlow matches
-collectives by the name of the loop's frame, which differs between processes, since each builds
-its own graph. There a collective moves into a function, which has no frame, and the iterations
-take turns.
+NCCL needs all devices to start their collectives in one order, so each GPU runs its own in the
+order of the node list. A loop or a branch that has collectives takes its turn as one of them.
+
+In a loop, TensorFlow matches collectives by the name of the loop's frame. That name differs between
+processes, since each builds its own graph. So in a cluster a collective in a loop moves into a
+function, which has no frame, and the iterations run one after the other.
 """
 
-from tf_dtensor_rewrite.graph import Builder, Graph, Node
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, tf_private
 from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.layouts.devices import cluster_hosts, is_gpu
 
@@ -33,7 +35,9 @@ def order_collectives(graph: Graph, in_loop: bool = False) -> Graph:
 
 
 def _move_into_function(node: Node) -> None:
-    function = Graph([v.like() for v in node.inputs], name="collective", attrs={"_noinline": True})
+    function = Graph(
+        [v.like() for v in node.inputs], name="collective", attrs=dict(tf_private.NOT_INLINED)
+    )
     b = Builder(function.nodes).at(node)
     function.targets = [b.add(node.op, function.params, node.attrs, [node.output.like()])]
     function.results = function.targets[0].outputs
