@@ -1,5 +1,6 @@
 """Bad input gives one message and a failing status, and leaves every file as it was."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 from tests.cli.models import MEGATRON, signature
 from tf_dtensor_rewrite.cli import checkpoint, main
+from tf_dtensor_rewrite.cli.destination import staged
 
 X = 'node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }\n'
 
@@ -106,8 +108,7 @@ def test_the_input_is_never_replaced(mlp, tmp_path, refusal):
 def test_only_overwrite_replaces_and_only_with_a_whole_model(
     mlp, tmp_path, convert, refusal, monkeypatch
 ):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "precious").write_text("old")
+    shutil.copytree(mlp, tmp_path / "out")
     assert "--overwrite" in refusal(mlp, *MEGATRON)
 
     def fill_the_disk(*_):
@@ -118,7 +119,61 @@ def test_only_overwrite_replaces_and_only_with_a_whole_model(
         assert "No space" in refusal(mlp, *MEGATRON, "--overwrite")
     assert signature(convert(mlp, *MEGATRON, "--overwrite"))
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
-    assert not (tmp_path / "out" / "precious").exists()
+    assert "already converted" in refusal(tmp_path / "out", *MEGATRON, f"--output={tmp_path}/b")
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def test_overwrite_keeps_all_that_is_not_the_old_model(mlp, tmp_path, convert):
+    old = shutil.copytree(mlp, tmp_path / "out")
+    for name in "notes.txt", "v1/saved_model.pb", "assets.extra/warmup", "variables/mine.index":
+        (old / name).parent.mkdir(exist_ok=True)
+        (old / name).write_text(name)
+    (old / "link").symlink_to(mlp)
+    mine = {name: data for name, data in contents(old).items() if name not in contents(mlp)}
+    (old / "variables" / "variables.data-00007-of-00008").touch()
+    assert signature(convert(mlp, *MEGATRON, "--overwrite"))
+    assert mine.items() <= contents(old).items() and len(mine) == 4
+    assert (old / "link").readlink() == mlp
+    assert not (old / "variables" / "variables.data-00007-of-00008").exists()
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--output=photos", "no SavedModel"),
+        ("--output=missing/../photos", "no SavedModel"),
+        ("--output=photos/cat", "is a file"),
+        ("--output=weights", "input is never"),
+        ("--output=gs://bucket/model", "is a URL"),
+        ("--report=pipe", "not a regular file"),
+        ("--report=run.flags", "a flag file"),
+        ("--report=out/saved_model.pb", "would replace"),
+        ("--report=out/variables/variables.index", "would replace"),
+        ("--dump_dir=photos/cat", "is a file"),
+    ],
+)
+def test_not_even_overwrite_loses_other_files(mlp, tmp_path, refusal, monkeypatch, flag, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos" / "cat").write_text("cat")
+    (tmp_path / "run.flags").write_text("--overwrite")
+    os.mkfifo("pipe")
+    source = shutil.copytree(mlp, tmp_path / "in", ignore=lambda *_: ["variables"])
+    (source / "variables").symlink_to(shutil.copytree(mlp, tmp_path / "weights") / "variables")
+    before = contents(tmp_path)
+    assert words in refusal(source, *MEGATRON, "--flagfile=run.flags", flag)
+    assert contents(tmp_path) == before
+
+
+def test_what_appears_during_a_conversion_is_not_replaced(tmp_path):
+    path = tmp_path / "plan.html"
+    with pytest.raises(ValueError, match="--overwrite"), staged(path, overwrite=False) as new:
+        new.write_text("ours")
+        path.write_text("theirs")
+    assert contents(tmp_path) == {path.relative_to(tmp_path): b"theirs"}
 
 
 def test_a_long_conversion_shows_progress_at_any_path(mlp, tmp_path, convert, monkeypatch):

@@ -68,6 +68,60 @@ def test_a_flag_file_may_come_from_any_editor(tmp_path):
     assert (values.mesh, values.layout, values.input) == (["a=2", "b:b=2"], [r"w\d=a,"], "my café")
 
 
+def parsed(tmp_path, text):
+    (tmp_path / "f").write_text(text)
+    return flags.parse([f"--flagfile={tmp_path / 'f'}"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--mesh = m : a = 2, b = 2 @ CPU : 0 - 3\n--layout = w\\d = a, b\n--verify\n--output = o",
+        "--mesh=m:a=2,b=2 --layout=w\\d=a,b --verify --output=o  #where it goes",
+        "--mesh m:a=2,b=2\t--layout 'w\\d=a,b' -verify --output o // it's here",
+        "$ tf-dtensor-rewrite \\\n  --mesh=m:a=2,b=2 \\\n"
+        "  --layout=w\\d=a,b\\\n--verify --output=o \\",
+        "--mesh=m:a=2,\\\n  b=2 \\  # 2 by 2\n# --quiet \\\n"
+        "--layout \\\n w\\d=a,b\n--verify\n--output\no",
+        '"--mesh=m:a=2,b=2" \'--layout=w\\d=a,b\'\n--verify true\n--output="o" #1 "choice"',
+        "--mesh=\u201cm:a=2,b=2\u201d \u2014verify\n--layout='w\\d'=a,b\n\u2013output\xa0o",
+    ],
+)
+def test_a_flag_file_means_the_same_however_it_is_typed(tmp_path, text):
+    values = parsed(tmp_path, text)
+    (mesh,) = map(parse_mesh, values.mesh)
+    (layout,) = (parse_layout(each, [mesh]) for each in values.layout)
+    assert mesh == parse_mesh("m:a=2,b=2")
+    assert (layout.pattern.pattern, layout.layout.specs) == (r"w\d", ("a", "b"))
+    assert (values.output, values.verify, values.quiet) == ("o", True, False)
+
+
+@pytest.mark.parametrize(
+    ("typed", "path"),
+    [
+        ("=my model -v2", "my model -v2"),
+        ("=run#2/a--b", "run#2/a--b"),
+        ("=Bob's and Al's  # it's theirs", "Bob's and Al's"),
+        ("='Bob's model'", "Bob's model"),
+        ('=my "best" model', 'my "best" model'),
+        ('="a # b --quiet " # c', "a # b --quiet "),
+        ('=models/"a b"/1', "models/a b/1"),
+        (" //server/model", "//server/model"),
+        (r"=C:\models\new", r"C:\models\new"),
+    ],
+)
+def test_a_path_in_a_flag_file_keeps_its_characters(tmp_path, typed, path):
+    assert parsed(tmp_path, f"--input{typed}").input == path
+
+
+@pytest.mark.parametrize(
+    ("line", "words"), [("--output=run #2", "comment or a part"), ("--output='run", "not closed")]
+)
+def test_an_ambiguous_line_is_named(tmp_path, line, words):
+    with pytest.raises(ValueError, match=f"line 2 .*{words}"):
+        parsed(tmp_path, f"--verify\n{line}")
+
+
 def test_a_flag_file_that_names_itself_is_refused(tmp_path):
     (file := tmp_path / "loop.flags").write_text(f"--flagfile={file}")
     with pytest.raises(ValueError, match="nest over 16"):

@@ -56,8 +56,10 @@ def replace(model: Path, tensors: Iterable[tuple[str, tf.Tensor]]) -> None:
 
     with tf.device("CPU:0"):
         size = 0
-        for key, pending[key] in tensors:
-            size += pending[key].shape.num_elements() * (pending[key].dtype.size or 8)
+        for key, tensor in tensors:
+            pending[key] = tensor
+            size += tensor.shape.num_elements() * (tensor.dtype.size or 8)
+            del tensor  # Or it would outlive the flush, while the next one is read.
             if size >= _SHARD_BYTES:
                 flush()
                 size = 0

@@ -47,7 +47,7 @@ def plan(
     sources = {entry: list(entry.parameters.values()) for entry in entries}
     default = _default_mesh(given, list(graphs.values()))
 
-    def settle(entry: Entry) -> Graph:
+    def with_layouts(entry: Entry) -> Graph:
         """The entry's graph, with the layouts chosen so far."""
         graph = graphs[entry]
         for param, source in zip(graph.params, sources[entry]):
@@ -61,11 +61,11 @@ def plan(
     for entry in entries:
         if search:
             progress(f"Searching layouts for {entry.name}")
-            search.choose_layouts(settle(entry), sources[entry], default, config, frozen)
+            search.choose_layouts(with_layouts(entry), sources[entry], default, config, frozen)
         progress(f"Partitioning {entry.name}")
         if replicate:
-            meshes.replicate_variables(settle(entry), sources[entry], default)
-        graph = settle(entry)
+            meshes.replicate_variables(with_layouts(entry), sources[entry], default)
+        graph = with_layouts(entry)
         shapes = [value.shape for value in graph.params + graph.results]
         graph = pipeline.partition(graph, default, config)
         warn_of_large_gathers(graph)

@@ -1,7 +1,6 @@
 """The command's flags, from the command line and from flag files."""
 
 import dataclasses
-import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from absl import flags
 
-from tf_dtensor_rewrite.cli import auto
+from tf_dtensor_rewrite.cli import auto, flag_file
 from tf_dtensor_rewrite.config import Config
 
 MAX_FLAGFILE_DEPTH = 16
@@ -22,9 +21,9 @@ Example:
       --layout='.*up/kernel=,model' --layout='.*down/kernel=model,' --report=plan.html --verify
 
   --input=PATH          A SavedModel's directory, or a GraphDef in binary or text.
-  --output=PATH         Where the result goes. Only --overwrite replaces what is there.
+  --output=PATH         Where the result goes. Only --overwrite replaces a model there.
   --mesh=AXES           As data=2,model=4, or in full NAME:AXES@GPU:0-3. Repeats.
-  --layout=REGEX=SPECS  For the variables and inputs whose whole name matches. Commas part the
+  --layout=REGEX=SPECS  For the variables and inputs whose whole name matches. Commas separate
                         dimensions, an empty entry is unsharded, + joins axes, ... is the rest,
                         and @NAME picks the mesh. Repeats. --layout=auto searches.
   --memory_limit=16GiB  For --layout=auto: the most that a device may hold.
@@ -38,7 +37,7 @@ Example:
   --verify              Compares the old model with the new on seeded inputs.
   --passes=A,B          Runs only these passes.
   --dump_dir=DIR        Writes the graph there after each pass.
-  --flagfile=FILE       Reads flags from a file, one a line.
+  --flagfile=FILE       Reads flags from a file. # starts a comment.
   --quiet, --debug      Print neither progress nor the plan; show an error's traceback.
 
 """
@@ -56,11 +55,13 @@ _BY_TYPE: dict[type, _Define] = {
     int: flags.DEFINE_integer,
     float: flags.DEFINE_float,
 }
-_SETTING = re.compile(r"""(?P<flag>[^=\s]+)[=\s]\s*(?P<quote>['"]?)(?P<value>.*)(?P=quote)""")
 
 
 def parse(argv: Sequence[str]) -> flags.FlagValues:
-    """Fresh values for one run. Raises ValueError for a flag that is unknown or malformed."""
+    """Fresh values for one run, with the files that they were read from as `flag_files`.
+
+    Raises ValueError for a flag that is unknown or malformed.
+    """
     values = flags.FlagValues()
     for define, default, names in _FLAGS:
         for name in names.split():
@@ -69,12 +70,15 @@ def parse(argv: Sequence[str]) -> flags.FlagValues:
         flags.DEFINE_alias(alias, name, flag_values=values)
     for name, default in _config_defaults().items():
         _BY_TYPE.get(type(default), flags.DEFINE_string)(name, None, "", flag_values=values)
+    files: list[Path] = []
+    arguments = list(_with_flag_files(argv, list(values), files))
     try:
-        _, *strays = values(["", *_with_flag_files(argv, depth=0)])
+        _, *strays = values(["", *arguments])
     except flags.Error as error:
         raise ValueError(f"{str(error).rstrip('.')}. See --help.") from None
     if strays:
         raise ValueError(f"{strays[0][:200]!r} is not a flag. Write --name=value; see --help.")
+    flags.DEFINE_multi_string("flag_files", list(map(str, files)), "", flag_values=values)
     return values
 
 
@@ -98,8 +102,10 @@ def _config_defaults() -> dict[str, Any]:
     return {name: v for name, v in dataclasses.asdict(Config()).items() if v is not None}
 
 
-def _with_flag_files(argv: Sequence[str], depth: int) -> Iterator[str]:
-    """Does for --flagfile what absl does, but also takes a byte-order mark, quotes and remarks."""
+def _with_flag_files(
+    argv: Sequence[str], known: Sequence[str], files: list[Path], depth: int = 0
+) -> Iterator[str]:
+    """The arguments, with each --flagfile replaced by its flags and added to `files`."""
     args = iter(argv)
     for arg in args:
         flag, equals, path = arg.partition("=")
@@ -110,18 +116,6 @@ def _with_flag_files(argv: Sequence[str], depth: int) -> Iterator[str]:
                 f"Flag files nest over {MAX_FLAGFILE_DEPTH} deep at {arg}. Does one name itself?"
             )
         else:
-            file = Path(path if equals else next(args, "")).expanduser()
-            yield from _with_flag_files(list(_flags_in(file)), depth + 1)
-
-
-def _flags_in(file: Path) -> Iterator[str]:
-    try:
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise ValueError(f"The flag file {file} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise ValueError(f"Cannot read the flag file {file}: {error.strerror}.") from None
-    for line in lines:
-        if line := re.sub(r"^\s*(#|//).*|\s#\s.*", "", line).strip():
-            setting = _SETTING.fullmatch(line)
-            yield f"{setting['flag']}={setting['value']}" if setting else line
+            files.append(Path(path if equals else next(args, "")).expanduser())
+            inner = flag_file.read(files[-1], [*known, "flagfile"])
+            yield from _with_flag_files(inner, known, files, depth + 1)

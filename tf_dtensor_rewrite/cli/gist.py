@@ -1,4 +1,4 @@
-"""Boils one of TensorFlow's errors down to the line that names the cause."""
+"""Shortens one of TensorFlow's errors to the line that names the cause."""
 
 import re
 

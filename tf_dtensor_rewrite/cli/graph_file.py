@@ -111,13 +111,18 @@ class GraphFile:
         session = tf.compat.v1.Session(graph=graph, config=options)
 
         def run(entry: Entry, inputs: Mapping[Source, np.ndarray]) -> Mapping[str, np.ndarray]:
-            fetches = {
-                n: n[1:] if n[0] == "^" else n if ":" in n else f"{n}:0" for n in entry.outputs
-            }
+            fetches = {name: _fetch(name) for name in entry.outputs}
             found = session.run(fetches, {f"{s.name}:0": value for s, value in inputs.items()})
             return {name: value for name, value in found.items() if value is not None}
 
         return run
+
+
+def _fetch(output: str) -> str:
+    """An output as a session names it: `^init` is the op `init`, and `y` is the tensor `y:0`."""
+    if output.startswith("^"):
+        return output[1:]
+    return output if ":" in output else f"{output}:0"
 
 
 def _read(path: Path) -> tuple[GraphDef, bool]:

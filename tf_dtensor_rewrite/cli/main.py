@@ -1,7 +1,9 @@
 """`tf-dtensor-rewrite`: reads a model, shards it, checks it, and writes it with its plan."""
 
 import contextlib
+import functools
 import itertools
+import re
 import signal
 import sys
 import time
@@ -65,6 +67,7 @@ def main(argv: Sequence[str]) -> int:
 def _execute(options: Any) -> None:
     progress = _progress(options.quiet)
     source, targets = _paths(options)
+    staged = functools.partial(destination.staged, overwrite=options.overwrite)
     meshes = syntax.parse_meshes(options.mesh)
     layouts = [syntax.parse_layout(text, meshes) for text in options.layout if text != AUTO]
     pins = [syntax.parse_input_shape(text) for text in options.input_shape]
@@ -85,7 +88,7 @@ def _execute(options: Any) -> None:
         programs = convert.plan(model.entries, meshes, config, progress, **how)
     notes = [f"== {entry.name}\n{program}\n" for entry, program in programs.items()]
     if options.output:
-        with destination.staged(targets["--output"]) as path:
+        with staged(targets["--output"]) as path:
             if options.passes:
                 model.write_after_passes(_rewriter(options.passes, config), path)
             else:
@@ -96,11 +99,11 @@ def _execute(options: Any) -> None:
                 progress("Verifying")
                 notes.append(verify(model, path))
     if options.report:
-        with destination.staged(targets["--report"]) as path:
+        with staged(targets["--report"]) as path:
             html = page.render({entry.name: program for entry, program in programs.items()})
             path.write_text(html, encoding="utf-8")
     if options.save_layouts:
-        with destination.staged(targets["--save_layouts"]) as path:
+        with staged(targets["--save_layouts"]) as path:
             default = [*meshes, *next(iter(programs.values())).meshes][0]
             path.write_text(auto.saved_layouts(model.entries, default), encoding="utf-8")
     if not options.quiet:
@@ -114,14 +117,21 @@ def _paths(options: Any) -> tuple[Path, dict[str, Path]]:
         raise ValueError(f"--{'output' if options.input else 'input'} is missing. See --help.")
     if options.passes and (options.report or AUTO in options.layout):
         raise ValueError("--report and --layout=auto need a whole conversion. Leave out --passes.")
-    source = Path(options.input).expanduser()
+    source = _local_path("--input", options.input)
     if not source.exists():
         raise ValueError(f"--input={source} does not exist.")
     names = ("output", "report", "dump_dir", "save_layouts")
     given = {f"--{name}": options[name].value for name in names}
-    targets = {flag: Path(path).expanduser() for flag, path in given.items() if path}
-    destination.check(source, targets, overwrite=options.overwrite)
+    targets = {flag: _local_path(flag, text) for flag, text in given.items() if text}
+    flag_files = [Path(file) for file in options.flag_files]
+    destination.check(source, flag_files, targets, overwrite=options.overwrite)
     return source, targets
+
+
+def _local_path(flag: str, text: str) -> Path:
+    if re.match(r"\w+://", text):
+        raise ValueError(f"{flag}={text} is a URL, but the command works on local files only.")
+    return Path(text).expanduser()
 
 
 def _read(source: Path, options: Any) -> Model:
@@ -166,9 +176,11 @@ def _dumper(directory: Path) -> Callable[[str, Graph], None]:
     numbers = itertools.count(1)
 
     def dump(name: str, graph: Graph) -> None:
-        directory.mkdir(parents=True, exist_ok=True)
         text = text_format.MessageToString(export_graph(graph))
-        (directory / f"{next(numbers):03}_{name}.pbtxt").write_text(text, encoding="utf-8")
+        file = directory / f"{next(numbers):03}_{name}.pbtxt"
+        directory.mkdir(parents=True, exist_ok=True)
+        file.unlink(missing_ok=True)  # Writing through a link would change another file.
+        file.write_text(text, encoding="utf-8")
 
     return dump
 

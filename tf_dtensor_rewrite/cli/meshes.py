@@ -42,7 +42,7 @@ def _is_unplaced(source: Source) -> bool:
 def copy_between_meshes(graph: Graph, sources: Sequence[Source]) -> Graph:
     """Adds the copies that a graph needs whose parameters lie on several meshes."""
     meshes = {param: param.layout.mesh for param in graph.params if param.layout}
-    flowing = {param for param, source in zip(graph.params, sources) if source.kind == "input"}
+    from_inputs = {param for param, source in zip(graph.params, sources) if source.kind == "input"}
     copies: dict[tuple[Value, Mesh], Value] = {}
 
     def on(b: Builder, value: Value, mesh: Mesh) -> Value:
@@ -60,12 +60,14 @@ def copy_between_meshes(graph: Graph, sources: Sequence[Source]) -> Graph:
 
     def visit(b: Builder, node: Node) -> None:
         placed = [value for value in node.inputs if value in meshes]
-        if not flowing.isdisjoint(node.inputs):
-            flowing.update(node.outputs)
+        if not from_inputs.isdisjoint(node.inputs):
+            from_inputs.update(node.outputs)
         if node.op in ANNOTATIONS and (layout := pinned_layout(node)):
             mesh = layout.mesh
-        elif placed:
-            mesh = meshes[min(placed, key=lambda value: (not value.is_handle, value in flowing))]
+        elif placed:  # A variable cannot be copied, and a weight should not be.
+            mesh = meshes[
+                min(placed, key=lambda value: (not value.is_handle, value in from_inputs))
+            ]
         else:
             return
         node.inputs = [on(b, value, mesh) for value in node.inputs]

@@ -13,9 +13,9 @@ MAX_DEVICES = 4096
 """A converted model has its own ops for each device, so it grows with the mesh."""
 
 _REST = "..."
-_MESH = re.compile(r"(?:([\w.-]+):)?([^@:]+)(?:@([A-Za-z]+)(?::(.+))?)?")
+_MESH = re.compile(r"(?:([\w.-]+)\s*:)?([^@:]+)(?:@\s*([A-Za-z]+)\s*(?::(.+))?)?")
 _AXIS = re.compile(r"\s*([^=\s]+)\s*=\s*([0-9]{1,18})\s*")
-_RANGE = re.compile(r"\s*([0-9]{1,6})(?:-([0-9]{1,6}))?\s*")
+_RANGE = re.compile(r"\s*([0-9]{1,6})(?:\s*-\s*([0-9]{1,6}))?\s*")
 _SIZE = re.compile(r"[0-9]{1,15}|-1|\?|None|")
 
 
@@ -87,7 +87,7 @@ def parse_meshes(texts: Sequence[str]) -> list[Mesh]:
 
 def parse_layout(text: str, meshes: Sequence[Mesh]) -> LayoutFlag:
     """Reads `REGEX=SPECS[@MESH]`. Without a name, the mesh is the first."""
-    pattern, _, rest = text.rpartition("=")
+    pattern, _, rest = (part.strip() for part in text.rpartition("="))
     specs, at, name = (part.strip() for part in rest.partition("@"))
     named = {mesh.name: mesh for mesh in meshes if mesh.name}
     try:
@@ -98,7 +98,8 @@ def parse_layout(text: str, meshes: Sequence[Mesh]) -> LayoutFlag:
         if at and name not in named:
             raise LayoutError(f"No --mesh is named {name!r}.{suggestion(name, named)}")
         entries = [entry.strip() for entry in specs.split(",")]
-        if is_open := entries[-1] == _REST or not specs:
+        is_open = entries[-1] == _REST or not specs
+        if is_open:
             entries.pop()
         dims = [[axis.strip() for axis in entry.split("+")] if entry else None for entry in entries]
         layout = Layout(dims, named[name] if at else meshes[0])
@@ -119,8 +120,8 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
 def parse_input_shape(text: str) -> tuple[str, Shape]:
     """Reads `NAME=8,128`. An empty entry, `?` or `-1` leaves a size as it is."""
-    name, _, listed = text.rpartition("=")
-    entries = [entry.strip() for entry in listed.split(",")] if listed.strip() else []
+    name, _, listed = (part.strip() for part in text.rpartition("="))
+    entries = [entry.strip() for entry in listed.split(",")] if listed else []
     if not name or not all(map(_SIZE.fullmatch, entries)):
         raise ValueError(f"Bad --input_shape={text[:200]}: Write it as NAME=8,128.")
     return name.removesuffix(":0"), tuple(int(e) if e.isdigit() else None for e in entries)
