@@ -14,7 +14,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.collectives.backend import Group, PerDevice
 from tf_dtensor_rewrite.collectives.local import LocalBackend
-from tf_dtensor_rewrite.graph import Builder, Node, Value, attrs
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, attrs
 
 _NATIVELY_REDUCED = (tf.float16, tf.bfloat16, tf.float32, tf.int32, tf.uint32)
 _REDUCERS = {"Add": "add", "Mul": "multiply", "Max": "maximum", "Min": "minimum"}
@@ -32,6 +32,9 @@ class XlaBackend:
     def __init__(self, *, shares_replicas: bool) -> None:
         self.shares_replicas = shares_replicas
         self._edges = LocalBackend()
+
+    def query_devices(self, program: Graph) -> None:
+        """Graph edges are the same in every process."""
 
     def all_reduce(self, b: Builder, group: Group, reduction: str) -> PerDevice:
         return self._edges.all_reduce(b, group, reduction)

@@ -94,11 +94,16 @@ def item_size(dtype: tf.DType) -> int:
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Origin:
-    """The op of the user's graph that a node came from."""
+    """The op of the user's graph that a node came from.
+
+    Attributes:
+        jit_compile: Whether that op lay in a function with `jit_compile=True`.
+    """
 
     op: str = ""
     name: str = ""
     locate: Callable[[str], str] | None = None
+    jit_compile: bool = False
 
     @property
     def source(self) -> str:

@@ -2,10 +2,10 @@
 
 import dataclasses
 import heapq
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from tf_dtensor_rewrite.graph import ops
+from tf_dtensor_rewrite.graph import ops, tf_private
 from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
 from tf_dtensor_rewrite.graph.ir import Graph, Node, Value
 
@@ -23,21 +23,26 @@ def outline(graph: Graph, clusters: Sequence[Sequence[Node]], *, compiled: bool 
     owner = {node: index for index, cluster in enumerate(clusters) for node in cluster}
     escaping = set(graph.results)
     for node in graph.nodes:
-        inside = owner.get(node)
-        escaping.update(v for v in node.inputs if owner.get(v.node, inside) != inside)  # type: ignore[arg-type]
+        made_in_clusters = [(v, owner[v.node]) for v in node.inputs if v.node in owner]
+        escaping.update(value for value, index in made_in_clusters if index != owner.get(node))
     functions: dict[Hashable, Graph] = {}
     calls = [_call(cluster, escaping, compiled, functions) for cluster in clusters]
-
-    def outer(nodes: Sequence[Node]) -> tuple[Node, ...]:
-        return tuple(dict.fromkeys(calls[owner[n]] if n in owner else n for n in nodes))
-
-    graph.nodes = list(outer(graph.nodes[::-1])[::-1])
-    for node in graph.nodes:
-        if node.controls:
-            node.controls = outer(node.controls)
-    graph.targets = list(outer(graph.targets))
+    replace_nodes(graph, {node: calls[index] for node, index in owner.items()})
     graph.nodes = _in_order(graph.nodes)
     return graph
+
+
+def replace_nodes(graph: Graph, calls: Mapping[Node, Node]) -> None:
+    """Puts each call where the last of its nodes stood, and in the control edges of them all."""
+
+    def replaced(nodes: Sequence[Node]) -> tuple[Node, ...]:
+        return tuple(dict.fromkeys(calls.get(node, node) for node in nodes))
+
+    graph.nodes = list(reversed(replaced(graph.nodes[::-1])))
+    for node in graph.nodes:
+        if node.controls:
+            node.controls = replaced(node.controls)
+    graph.targets = list(replaced(graph.targets))
 
 
 def _call(
@@ -96,7 +101,9 @@ def _function(
             inputs=[new[value] for value in node.inputs],
             outputs=[dataclasses.replace(value) for value in node.outputs],
             controls=tuple(new[c] for c in node.controls if c in members and c in new),
-            attrs={name: value for name, value in node.attrs.items() if name != "_class"},
+            attrs={
+                name: value for name, value in node.attrs.items() if name != tf_private.COLOCATION
+            },
             device="",
         )
         new.update(zip(node.outputs, new[node].outputs))
@@ -106,7 +113,7 @@ def _function(
         [new[value] for value in outputs],
         [new[node] for node in nodes if ops.effect(node)],
         name="cluster",
-        attrs={"_XlaMustCompile": True} if compiled else {},
+        attrs={tf_private.MUST_COMPILE: True} if compiled else {},
     )
 
 

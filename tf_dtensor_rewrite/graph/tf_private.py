@@ -26,7 +26,6 @@ from tensorflow.python.ops import handle_data_util
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, variable_accessed
 from tensorflow.python.saved_model.save_context import in_save_context
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
-from tensorflow.python.util import _pywrap_util_port
 
 __all__ = [
     "AttrValue",
@@ -62,14 +61,15 @@ RUN_ACROSS_DEVICES = {"_lower_using_switch_merge": True}
 """Has an If, a Case or a While turned into Switch and Merge nodes, which may span devices."""
 NOT_INLINED = {"_noinline": True}
 """Keeps a function from being merged into its caller."""
+MUST_COMPILE = "_XlaMustCompile"
+"""The attribute of a function, or of a call to it, that `jit_compile=True` sets."""
+COLOCATION = "_class"
+"""The attribute that names the ops with which an op must share its device."""
 
-ONEDNN_OPS = {op: f"_Mkl{op}" for op in ("MatMul", "BatchMatMulV2")} | {
-    op: f"_MklNative{op}" for op in ("Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter")
-}
-"""oneDNN's twin of each op, which takes the same operands and `ONEDNN_LABEL` besides."""
+ONEDNN_OPS = {op: f"_Mkl{op}" for op in ("MatMul", "BatchMatMulV2")}
+"""oneDNN's version of each op, which takes the same operands and `ONEDNN_LABEL` besides."""
 ONEDNN_LABEL = {"_kernel": "MklNameChangeOp"}
 
-is_onednn_on: Callable[[], bool] = _pywrap_util_port.IsMklEnabled
 could_possibly_record: Callable[[], bool] = record.could_possibly_record
 registered_op: Callable[[str], Any] = op_def_registry.get
 
@@ -77,6 +77,12 @@ registered_op: Callable[[str], Any] = op_def_registry.get
 def run_op(op: str, inputs: Sequence[Any], attrs: tuple[Any, ...], outputs: int) -> list[tf.Tensor]:
     """Runs an op or a registered function now, even in the middle of a trace."""
     return execute.quick_execute(op, outputs, inputs, attrs, context.context()) or []
+
+
+def grappler_attrs() -> tuple[Any, ...]:
+    """The attributes with which a call goes through Grappler, as a tf.function's does."""
+    options = context.context().function_call_options
+    return ("executor_type", options.executor_type, "config_proto", options.config_proto_serialized)
 
 
 def host_tensor(array: Any, dtype: tf.DType) -> tf.Tensor:
@@ -141,7 +147,7 @@ def kernels_of(op: str) -> Sequence[Any]:
 
 @functools.cache
 def has_onednn_kernel(op: str) -> bool:
-    """Whether this build of TensorFlow can run the twin of one of `ONEDNN_OPS`."""
+    """Whether this build of TensorFlow can run oneDNN's version of one of `ONEDNN_OPS`."""
     return bool(kernels.get_registered_kernels_for_op(ONEDNN_OPS[op]).kernel)
 
 

@@ -15,8 +15,9 @@ import tensorflow as tf
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError, suggestion
 from tf_dtensor_rewrite.graph import Graph, Node, tf_private
-from tf_dtensor_rewrite.graph.ops import Effect, effect, op_def
+from tf_dtensor_rewrite.graph.ops import effect, op_def
 from tf_dtensor_rewrite.graph.outline import outline
+from tf_dtensor_rewrite.grappler_like.cluster.levels import communicates, find_clusters
 
 Policy = Callable[[Graph], Iterable[Sequence[Node]]]
 
@@ -59,16 +60,8 @@ def chains_of(oplist: Sequence[str]) -> Policy:
 
 def by_mesh(graph: Graph) -> Iterable[list[Node]]:
     """The policy that gathers the ops of each mesh, as far as copies and effects allow."""
-    stages: dict[Node, int] = {}
-    clusters: dict[object, list[Node]] = collections.defaultdict(list)
-    places = {n: (n.mesh, n.device) for n in graph.nodes if _is_movable(n) and not effect(n)}
-    for node in graph.nodes:
-        needs = [need for need in node.needs if need in stages]
-        gaps = [stages[n] + (n not in places or places[n] != places.get(node)) for n in needs]
-        stages[node] = max(gaps, default=0)
-        if node.mesh and node in places:
-            clusters[places[node], stages[node]].append(node)
-    return clusters.values()
+    movable = [node for node in graph.nodes if node.mesh and _is_movable(node) and not effect(node)]
+    return find_clusters(graph.nodes, {node: (node.mesh, node.device) for node in movable})
 
 
 def _cluster(graph: Graph, policies: Sequence[Policy], compiled: bool) -> Graph:
@@ -132,8 +125,7 @@ def _is_sound(cluster: list[Node]) -> bool:
 
 
 def _is_movable(node: Node) -> bool:
-    """A call starts only when all its operands are there, which a meeting cannot wait for."""
+    """A call waits for all its operands, and a collective inside it must not have to."""
     signature = op_def(node.op)
     has_refs = any(arg.is_ref for arg in (*signature.input_arg, *signature.output_arg))
-    meets = any(effect(n) == Effect.MEET for n in Graph(nodes=[node]).walk())
-    return not (has_refs or meets or node.op in _ROOTED)
+    return not (has_refs or communicates(node) or node.op in _ROOTED)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from tf_dtensor_rewrite.collectives.backend import Backend
 from tf_dtensor_rewrite.config import Config
-from tf_dtensor_rewrite.graph import Builder, Graph, Value
+from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.layouts import Mesh
 
 
@@ -57,17 +57,12 @@ class Target(Protocol):
     def shares_memory(self) -> bool:
         """Whether collectives are plain graph edges between devices that share their buffers."""
 
+    @property
+    def runs_grappler(self) -> bool:
+        """Whether TensorFlow's own graph optimiser should go over the finished graph."""
+
     def backend(self) -> Backend:
         """A fresh back end. Raises a MeshError if `Config.collectives` cannot reach the devices."""
 
-    def hold_back(self, b: Builder, value: Value, until: Value) -> Value:
-        """The same value, but not available before `until` is. Both lie on the builder's mesh."""
-
     def passes(self, job: Job) -> OwnPasses:
         """The passes that choose kernels and compile clusters."""
-
-
-def returned_together(b: Builder, op: str, value: Value, until: Value) -> Value:
-    """Passes two values through an op that returns its operands, and gives the first of them."""
-    outputs = [dataclasses.replace(operand, const=None) for operand in (value, until)]
-    return b.add(op, [value, until], {"T": (value.dtype, until.dtype)}, outputs).outputs[0]

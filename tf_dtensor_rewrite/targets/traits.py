@@ -22,6 +22,7 @@ class Traits:
         has_slow_cross_entropy: Whether plain ops beat that kernel on many logits.
         integer_bytes: The size of the integers that collectives add best. A GPU keeps int32 in
             host memory, and a TPU has no 64-bit arithmetic.
+        adds_bfloat16: Whether a collective can add bfloat16 values. On GPUs TensorFlow refuses to.
         collectives_for_one_call: The back end for a program that runs once, as an initializer
             does. On TPUs that is the host's, which saves a compilation.
     """
@@ -32,12 +33,13 @@ class Traits:
     batch_norm_saves_inverse: bool = False
     has_slow_cross_entropy: bool = False
     integer_bytes: int = 4
+    adds_bfloat16: bool = True
     collectives_for_one_call: Collectives = "auto"
 
 
 _TRAITS = {
     "CPU": Traits(raises_on_bad_index=True, has_slow_cross_entropy=True),
-    "GPU": Traits(batch_norm_saves_inverse=True, integer_bytes=8),
+    "GPU": Traits(adds_bfloat16=False, batch_norm_saves_inverse=True, integer_bytes=8),
     "TPU": Traits(
         clamps_bad_index=True, needs_static_shapes=True, collectives_for_one_call="local"
     ),

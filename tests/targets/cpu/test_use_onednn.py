@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -12,6 +11,11 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.fixture(autouse=True)
+def onednn_is_not_refused(monkeypatch):
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS", raising=False)
+
+
 def kernels(fn, *inputs):
     ops = {node.op for node in nodes_after("use_onednn", fn, *inputs, tol=1e-3)}
     return {op for op in ops if "MatMul" in op or "Conv" in op}
@@ -21,8 +25,7 @@ def kernels(fn, *inputs):
     ("left", "right", "kernel"),
     [
         ((8, 6), (6, 5), "_MklMatMul"),
-        ((128, 128), (128, 512), "_MklBatchMatMulV2"),
-        ((128, 128), (128, 3072), "MatMul"),
+        ((128, 128), (128, 512), "_MklMatMul"),
         ((8, 4, 6), (8, 6, 5), "BatchMatMulV3"),
         ((8, 128, 64), (8, 64, 96), "_MklBatchMatMulV2"),
     ],
@@ -61,50 +64,10 @@ def test_the_switch_that_turns_onednn_off_is_heeded(monkeypatch):
     assert kernels(tf.matmul, T((8, 6), "x-"), T((6, 5))) == {"MatMul"}
 
 
-@pytest.mark.parametrize(("channels", "filters"), [(32, 32), (32, 33), (48, 48), (48, 49)])
 @pytest.mark.parametrize(
-    ("padding", "size", "stride"),
-    [
-        ("SAME", (3, 3), 1),
-        ("SAME", (4, 2), 1),
-        ("SAME", (4, 5), 2),
-        ("VALID", (3, 2), 1),
-        ([[0, 0], [2, 0], [1, 1], [0, 0]], (3, 3), 1),
-    ],
+    ("padding", "stride"), [("SAME", 1), ("SAME", 2), ([[0, 0], [2, 0], [1, 1], [0, 0]], 1)]
 )
-def test_a_large_convolution_keeps_its_value_and_gradients(
-    padding, size, stride, channels, filters
-):
-    convolve = grad(lambda x, k: tf.nn.conv2d(x, k / 64, stride, padding))
-    found = kernels(convolve, T((8, 24, 23, channels), "x---"), T((*size, channels, filters)))
-    assert "_MklNativeConv2D" in found or tf_private.is_onednn_on()
-
-
-@pytest.mark.parametrize(("is_on", "kernel"), [(False, "Conv2D"), (True, "Conv")])
-def test_a_single_image_is_kept_from_onednn(monkeypatch, is_on, kernel):
-    monkeypatch.setattr(tf_private, "is_onednn_on", lambda: is_on)
-    inputs = T((4, 32, 32, 32), "x---"), T((3, 3, 32, 32))
-    assert kernels(lambda x, k: tf.nn.conv2d(x, k, 1, "SAME"), *inputs) == {kernel}
-
-
-@pytest.mark.parametrize("channels", [32, 48])
-def test_padding_meets_an_infinity_as_it_does_unsharded(channels):
-    def spoilt(shape, spec=""):
-        value = T(shape).array()
-        value[0, 0, 0, 0] = np.inf
-        return T(shape, spec, value=value)
-
-    def convolutions(x, k, dy):
-        options = {"strides": [1] * 4, "padding": "SAME"}
-        return (
-            tf.raw_ops.Conv2D(input=x, filter=k, **options),
-            tf.raw_ops.Conv2DBackpropInput(
-                input_sizes=x.shape, filter=k, out_backprop=dy, **options
-            ),
-            tf.raw_ops.Conv2DBackpropFilter(
-                input=x, filter_sizes=k.shape, out_backprop=dy, **options
-            ),
-        )
-
-    image = spoilt((8, 24, 23, channels), "x---")
-    compare(convolutions, image, spoilt((3, 3, channels, channels)), image, tol=1e-3)
+@pytest.mark.parametrize(("images", "kernel"), [(4, "Conv"), (8, "Conv2D")])
+def test_a_single_image_is_kept_from_onednn(images, kernel, padding, stride):
+    inputs = T((images, 12, 11, 8), "x---"), T((3, 3, 8, 8))
+    assert kernels(lambda x, k: tf.nn.conv2d(x, k, stride, padding), *inputs) == {kernel}

@@ -2,23 +2,27 @@
 
     y = GatherV2(x, i); Assert(...)      ->      y = GatherV2(x, Minimum(Maximum(i, 0), n - 1))
 
-XLA skips checks and forgives bad indices, which ordinary ops can imitate. Its random numbers and
-its own ops they cannot: those are marked, and compiled one by one once they are on their devices.
+XLA skips checks and forgives bad indices, and ordinary ops can imitate that. They cannot imitate
+its random numbers or its own ops. Those are marked, and `compile_marked` compiles them one by one
+once they are on their devices. The values are thus XLA's whether or not a target compiles the rest.
 """
+
+import dataclasses
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ops import COMPILED, is_stateless_random
-from tf_dtensor_rewrite.graph.outline import outline
-
-MUST_COMPILE = "_XlaMustCompile"
+from tf_dtensor_rewrite.grappler_like.cluster.compile import compile_clusters
 
 _CHECKS = frozenset({"Assert", "CheckNumerics"})
 _WINDOWED = ("Conv2D", "Conv3D", "DepthwiseConv", "MaxPool", "AvgPool")
 
 
 def keep_xla_meaning(function: Graph) -> Graph:
+    """Rewrites such a function before it is inlined, and notes in each origin that it was one."""
+    for node in function.walk():
+        node.origin = dataclasses.replace(node.origin, jit_compile=True)
     return rewrite_nodes(function, _visit)
 
 
@@ -27,12 +31,7 @@ def compile_marked(graph: Graph) -> Graph:
     for node in graph.nodes:
         for region in node.regions:
             compile_marked(region)
-    marked = [[node] for node in graph.nodes if COMPILED in node.attrs]
-    if marked:
-        others = set(graph.nodes)
-        for call in set(outline(graph, marked, compiled=True).nodes) - others:
-            call.op = "StatefulPartitionedCall"  # Or TensorFlow folds it, with its own kernel.
-    return graph
+    return compile_clusters(graph, [[node] for node in graph.nodes if COMPILED in node.attrs])
 
 
 def _visit(b: Builder, node: Node) -> list[Value] | None:
@@ -80,7 +79,8 @@ def _lacks_cpu_kernel(node: Node) -> bool:
         return False
     if max(node.attrs.get("dilations", (1,))) > 1:
         return True
-    image, kernel = (
-        (node.output, node.inputs[1]) if "Input" in node.op else (node.inputs[0], node.output)
-    )
+    if "Input" in node.op:
+        image, kernel = node.output, node.inputs[1]
+    else:
+        image, kernel = node.inputs[0], node.output
     return image.sizes[-1:] != kernel.sizes[-2:-1]

@@ -8,10 +8,9 @@ from tf_dtensor_rewrite.collectives.local import LocalBackend
 from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import MeshError
-from tf_dtensor_rewrite.graph import Builder, Value
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.targets.cpu import fuse, lower_products, update_in_place, use_onednn
-from tf_dtensor_rewrite.targets.protocol import Job, OwnPasses, Pass, returned_together
+from tf_dtensor_rewrite.targets.protocol import Job, OwnPasses, Pass
 
 PASSES: dict[str, Pass] = {
     "update_in_place": lambda graph, job: update_in_place.update_in_place(graph),
@@ -34,6 +33,10 @@ class CpuTarget:
             return all(mesh.shares_memory for mesh in self.meshes)
         return self.config.collectives == "local"
 
+    @property
+    def runs_grappler(self) -> bool:
+        return False
+
     def backend(self) -> Backend:
         if self.config.collectives == "xla":
             raise MeshError('The "xla" back end needs a mesh made with Mesh(axes, strategy=...).')
@@ -41,9 +44,6 @@ class CpuTarget:
         if self.config.collectives == "local" and spans_processes:
             raise MeshError('The "local" back end cannot reach other processes. Use "raw_ops".')
         return LocalBackend() if self.shares_memory else RawOpsBackend()
-
-    def hold_back(self, b: Builder, value: Value, until: Value) -> Value:
-        return returned_together(b, "IdentityN", value, until)
 
     def passes(self, job: Job) -> OwnPasses:
         # The user's cluster policies look for the ops that the user wrote.

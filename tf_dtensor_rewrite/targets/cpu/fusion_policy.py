@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Node
 from tf_dtensor_rewrite.graph.ops import PRODUCTS, VIEWS
+from tf_dtensor_rewrite.targets.cpu.placement import is_on_cpu
 
 # These give TensorFlow's answers on NaN and the infinities too. Left out because they do not:
 # Max, Min, Maximum, Minimum and the gradients of Relu, Sqrt, Rsqrt and Reciprocal. A gather would
@@ -49,7 +50,7 @@ _MIN_PRODUCT_FLOPS = 1 << 23
 def family(node: Node) -> str:
     """Nodes are clustered with others of their family. One that has none stays outside XLA."""
     values = [*node.inputs, *node.outputs]
-    if not node.device or not node.has_fixed_sizes:
+    if not node.device or not is_on_cpu(node) or not node.has_fixed_sizes:
         return ""
     if node.op in PRODUCTS:
         return "product" if node.output.dtype == tf.float32 else ""

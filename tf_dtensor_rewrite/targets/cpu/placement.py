@@ -6,8 +6,10 @@ from tf_dtensor_rewrite.graph import Node
 
 
 def is_on_cpu(node: Node) -> bool:
-    """By its mesh, or in a graph that has none, by its device."""
-    return node.mesh.device_type == "CPU" if node.mesh else "CPU" in node.device
+    """By its device, or while it has none, by its mesh."""
+    if node.device:
+        return "CPU" in node.device.upper()
+    return node.mesh is not None and node.mesh.device_type == "CPU"
 
 
 def is_float32_on_cpu(node: Node) -> bool:

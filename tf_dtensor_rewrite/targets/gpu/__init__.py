@@ -3,18 +3,18 @@
 import dataclasses
 
 from tf_dtensor_rewrite.collectives.backend import Backend
-from tf_dtensor_rewrite.graph import Builder, Value
-from tf_dtensor_rewrite.targets.gpu import place_on_host
+from tf_dtensor_rewrite.targets.gpu import compile_segments, place_on_host
 from tf_dtensor_rewrite.targets.protocol import Job, OwnPasses, Pass, Target
 
 PASSES: dict[str, Pass] = {
     "place_on_host": lambda graph, job: place_on_host.place_on_host(graph),
+    "compile_segments": lambda graph, job: compile_segments.compile_segments(graph),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class GpuTarget:
-    """TensorFlow's executor runs GPUs as it does CPUs, with the same collective ops.
+    """XLA compiles what the user asked it to, and TensorFlow's executor runs the rest.
 
     Attributes:
         hosts: The target for the ops that stay on CPUs.
@@ -26,11 +26,15 @@ class GpuTarget:
     def shares_memory(self) -> bool:
         return self.hosts.shares_memory
 
+    @property
+    def runs_grappler(self) -> bool:
+        """Grappler picks cuDNN's data layouts and its fused kernels, which no pass here does."""
+        return True
+
     def backend(self) -> Backend:
         return self.hosts.backend()
 
-    def hold_back(self, b: Builder, value: Value, until: Value) -> Value:
-        return self.hosts.hold_back(b, value, until)
-
     def passes(self, job: Job) -> OwnPasses:
-        return self.hosts.passes(job)._replace(unrolled=("place_on_host",))
+        on_hosts = self.hosts.passes(job)
+        compiling = ("compile_segments",) if job.config.fuse else ()
+        return OwnPasses(on_hosts.per_device, ("place_on_host",), (*compiling, *on_hosts.last))

@@ -3,6 +3,7 @@
     y = AsString(x) on GPU:1      ->      y = AsString(x) on CPU:0
 
 A host cannot reach into a GPU's variable, so such an op works on a copy, which is written back.
+In a function with `jit_compile=True`, an op that XLA can compile stays on its GPU instead.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, kernels, rewrite_nodes, tf_private
-from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.graph.ops import COMPILED, Effect, effect
 from tf_dtensor_rewrite.layouts.devices import host_of, is_gpu
+from tf_dtensor_rewrite.targets.gpu.compilable import compiling_gpu, fits_gpu
 
 
 def place_on_host(graph: Graph) -> Graph:
@@ -28,8 +30,11 @@ def has_gpu_kernel(op: str, attrs: Mapping[str, Any]) -> bool:
 def _place(b: Builder, node: Node) -> Sequence[Value] | None:
     if not is_gpu(node.device) or node.regions or has_gpu_kernel(node.op, node.attrs):
         return None
+    if compiling_gpu(node) and all(v.dtype != tf.variant for v in (*node.inputs, *node.outputs)):
+        node.attrs = node.attrs | {COMPILED: True}
+        return None
     gpu, node.device = node.device, host_of(node.device)
-    handles = [v for v in dict.fromkeys(node.inputs) if v.is_resource and _fits_gpu(v)]
+    handles = [v for v in dict.fromkeys(node.inputs) if v.is_resource and fits_gpu(v)]
     if not handles:
         return None
     copies = {}
@@ -45,8 +50,3 @@ def _place(b: Builder, node: Node) -> Sequence[Value] | None:
         value = b.on(node.device).ReadVariableOp(copies[handle], dtype=handle.content)
         b.on(gpu).AssignVariableOp(handle, value)
     return outputs
-
-
-def _fits_gpu(handle: Value) -> bool:
-    """Whether a GPU can hold the variable. If not, TensorFlow has made it on the host."""
-    return has_gpu_kernel("VarHandleOp", {"dtype": handle.content})

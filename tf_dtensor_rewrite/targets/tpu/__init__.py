@@ -18,9 +18,9 @@ from tf_dtensor_rewrite.collectives.backend import Backend
 from tf_dtensor_rewrite.collectives.xla import XlaBackend
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import MeshError
-from tf_dtensor_rewrite.graph import Builder, Graph, Value
+from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.layouts import Mesh
-from tf_dtensor_rewrite.targets.protocol import Job, OwnPasses, Pass, returned_together
+from tf_dtensor_rewrite.targets.protocol import Job, OwnPasses, Pass
 from tf_dtensor_rewrite.targets.tpu import computations, kernels, replicate
 
 
@@ -54,6 +54,10 @@ class TpuTarget:
     def shares_memory(self) -> bool:
         return self.config.collectives == "local"
 
+    @property
+    def runs_grappler(self) -> bool:
+        return False
+
     def backend(self) -> Backend:
         if self.config.collectives == "raw_ops":
             raise MeshError('The "raw_ops" back end cannot reach a TPU. Use "xla" or "auto".')
@@ -62,12 +66,6 @@ class TpuTarget:
                 "One process drives a TPU, so its other meshes must lie in that process."
             )
         return XlaBackend(shares_replicas=self.shares_memory)
-
-    def hold_back(self, b: Builder, value: Value, until: Value) -> Value:
-        # XLA would see through an IdentityN, and the host has no kernel for XLA's barrier.
-        is_compiled = b.mesh is not None and b.mesh.device_type == "TPU" and not self.shares_memory
-        op = "XlaOptimizationBarrier" if is_compiled else "IdentityN"
-        return returned_together(b, op, value, until)
 
     def passes(self, job: Job) -> OwnPasses:
         if self.shares_memory:

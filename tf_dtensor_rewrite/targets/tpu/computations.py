@@ -1,15 +1,15 @@
-"""Parts a per-device program into what the host runs and the stages that the TPU cores run.
+"""Divides a per-device program into what the host runs and the computations that TPU cores run.
 
     n = Read(plain); y = MatMul(x, w); z = Mul(y, n); Assign(plain, Sum(z))
-    ->  n = Read(plain); s = Stage(x, w, n); Assign(plain, s)
+    ->  n = Read(plain); s = Call[computation](x, w, n); Assign(plain, s)
 
 The host keeps plain variables, other meshes, and the ops whose meaning XLA would change. Most
-programs have none of these, and are one stage. A loop with such an op has stages in its body.
+programs have none of these, and are one computation. A loop that holds such an op runs on the host,
+and has computations in its body.
 """
 
-import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -19,6 +19,7 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.ops import EXCHANGE
 from tf_dtensor_rewrite.graph.outline import outline
+from tf_dtensor_rewrite.grappler_like.cluster.levels import find_clusters
 from tf_dtensor_rewrite.grappler_like.schedule.order_effects import order_effects
 from tf_dtensor_rewrite.targets.tpu import philox
 from tf_dtensor_rewrite.targets.tpu.substitutes import substitute
@@ -27,7 +28,19 @@ CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 """Ops that XLA compiles to nothing, so that they would never raise."""
 
 Cores = tuple[str, ...]
-"""The TPU cores that run a node together, in replica order. None of them stands for the host."""
+"""The TPU cores that run a node together, in replica order. It is empty for the host."""
+
+
+def outline_computations(program: Graph) -> Graph:
+    """The program with a call in place of each computation."""
+    if not any(mesh.device_type == "TPU" for mesh in program.meshes()):
+        return program
+    program = substitute(program)
+    outlined = _outline_copy(program, lists_on_host=False)
+    # A tensor list cannot enter or leave the cores. If one would, the host keeps them all.
+    if any(node.op in CALLS and _touches_list(node) for node in outlined.walk()):
+        return _outline_copy(program, lists_on_host=True)
+    return outlined
 
 
 def cores_of(node: Node, lists_on_host: bool = False) -> Cores:
@@ -57,28 +70,18 @@ def _touches_list(node: Node) -> bool:
     return any(value.dtype == tf.variant for value in node.inputs + node.outputs)
 
 
-def outline_computations(program: Graph) -> Graph:
-    """The program with a call in place of each computation."""
-    if not any(mesh.device_type == "TPU" for mesh in program.meshes()):
-        return program
-    program = substitute(program)
-    staged, calls = _outline_copy(program, lists_on_host=False)
-    # A tensor list cannot enter or leave the cores. If one would, the host keeps them all.
-    if any(map(_touches_list, calls)):
-        staged, calls = _outline_copy(program, lists_on_host=True)
-    return staged
+def _outline_copy(program: Graph, lists_on_host: bool) -> Graph:
+    program, place = program.copy(), functools.partial(cores_of, lists_on_host=lists_on_host)
+    places = set(map(place, program.nodes))
+    is_one_computation = len(places) <= 1 and () not in places
+    if is_one_computation:  # Even what is only passed on or constant comes out of strategy.run.
+        b = Builder(program.nodes)
+        program.results = [_computed(b, value) for value in program.results]
+    return _outline(order_effects(program), place, keep_trivial=is_one_computation)
 
 
-def _outline_copy(program: Graph, lists_on_host: bool) -> tuple[Graph, list[Node]]:
-    staged, place = program.copy(), functools.partial(cores_of, lists_on_host=lists_on_host)
-    is_one_stage = len(places := set(map(place, staged.nodes))) <= 1 and () not in places
-    if is_one_stage:  # Even what is only passed on or constant comes out of strategy.run.
-        b = Builder(staged.nodes)
-        staged.results = [_passed_on(b, value) for value in staged.results]
-    return staged, _outline(order_effects(staged), place, keep_trivial=is_one_stage)
-
-
-def _passed_on(b: Builder, value: Value) -> Value:
+def _computed(b: Builder, value: Value) -> Value:
+    """A result as the output of an op on its mesh, if it is a parameter or a constant."""
     is_computed = value.node is not None and value.node.op != "Const"
     if value.layout is None or value.is_handle or value.dtype == tf.string or is_computed:
         return value
@@ -87,33 +90,18 @@ def _passed_on(b: Builder, value: Value) -> Value:
     return b.add("Identity", [value], {"T": value.dtype}, [copy]).output
 
 
-def _outline(graph: Graph, place: Callable[[Node], Cores], *, keep_trivial: bool) -> list[Node]:
-    places = {node: place(node) for node in graph.nodes if node.op != "Const"}
-    calls = [
-        call
-        for node, cores in places.items()
-        for region in (() if cores else node.regions)
-        for call in _outline(region, place, keep_trivial=False)
+def _outline(graph: Graph, place: Callable[[Node], Cores], *, keep_trivial: bool) -> Graph:
+    on_cores = {n: cores for n in graph.nodes if n.op != "Const" and (cores := place(n))}
+    for node in graph.nodes:
+        if node not in on_cores:
+            for region in node.regions:
+                _outline(region, place, keep_trivial=False)
+    computations = [
+        cluster
+        for cluster in find_clusters(graph.nodes, on_cores)
+        if keep_trivial or not all(map(_is_trivial, cluster))
     ]
-    stages = [
-        stage for stage in _stages(places) if keep_trivial or not all(map(_is_trivial, stage))
-    ]
-    return calls + [
-        node for node in outline(graph, stages, compiled=True).nodes if node.op in CALLS
-    ]
-
-
-def _stages(places: dict[Node, Cores]) -> Sequence[list[Node]]:
-    """The host and each set of cores take turns, and a node goes in the first turn that it can."""
-    players = list(dict.fromkeys([(), *places.values()]))
-    turns: dict[Node, int] = {}
-    stages = collections.defaultdict(list)
-    for node, cores in places.items():
-        ready = max((turns.get(need, 0) for need in node.needs), default=0)
-        turns[node] = ready + (players.index(cores) - ready) % len(players)
-        if cores:
-            stages[turns[node]].append(node)
-    return list(stages.values())
+    return outline(graph, computations, compiled=True)
 
 
 def _is_trivial(node: Node) -> bool:

@@ -17,11 +17,13 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX, EXCHANGE
+from tf_dtensor_rewrite.graph.outline import replace_nodes
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.layouts.replicas import strategy_of
 from tf_dtensor_rewrite.targets.tpu import philox
+from tf_dtensor_rewrite.targets.tpu.barriers import add_barriers
 
 _COMPUTATION, _CALL = "_tpu_computation", "StatefulPartitionedCall"
 
@@ -58,16 +60,14 @@ def join_replicas(host: Graph) -> Graph:
             join_replicas(region)
         if _COMPUTATION in node.attrs:
             copies.setdefault(node.attrs[_COMPUTATION], []).append(node)
-    nodes = []
-    for node in host.nodes:
-        if (computation := node.attrs.get(_COMPUTATION)) is None:
-            nodes.append(node)
-        elif node is copies[computation][-1]:
-            inputs = [value for copy in copies[computation] for value in copy.inputs]
-            outputs = [value for copy in copies[computation] for value in copy.outputs]
-            attrs = {_COMPUTATION: computation}
-            nodes.append(Node(_CALL, inputs, attrs, outputs, origin=node.origin))
-    host.nodes = nodes
+    joined: dict[Node, Node] = {}
+    for computation, own in copies.items():
+        inputs = [value for copy in own for value in copy.inputs]
+        outputs = [value for copy in own for value in copy.outputs]
+        call = Node(_CALL, inputs, {_COMPUTATION: computation}, outputs, origin=own[0].origin)
+        call.controls = tuple(control for copy in own for control in copy.controls)
+        joined |= dict.fromkeys(own, call)
+    replace_nodes(host, joined)
     return host
 
 
@@ -83,7 +83,7 @@ def replicate(host: Graph) -> Graph:
 
 def replica_function(computation: Graph) -> Graph:
     """A computation in ops that XLA compiles."""
-    replica = prune(rewrite_nodes(computation.copy(), _lower))
+    replica = prune(rewrite_nodes(add_barriers(computation.copy()), _lower))
     replica.name, replica.attrs = "replica", {}
     for node in replica.walk():
         node.device, node.mesh = "", None

@@ -1,0 +1,1 @@
+"""The one clustering algorithm (`levels.py`), and how its clusters reach XLA (`compile.py`)."""
