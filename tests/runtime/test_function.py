@@ -165,3 +165,50 @@ def test_the_cache_keeps_neither_arguments_nor_variables_alive(mesh):
     del variable, x
     gc.collect()
     assert [reference() is None for reference in references] == [True, True]
+
+
+def test_a_saved_model_holds_partitioned_functions_as_plain_ones(mesh, tmp_path):
+    class Model(tf.Module):
+        def __init__(self):
+            self.w = T((6, 4), "-x", variable=True).sharded(mesh)
+            self.attribute = dr.function(lambda x: self.method(x) + 1)
+
+        @dr.function
+        @tf.function(input_signature=[tf.TensorSpec([None, 6])])
+        def serve(self, x):
+            return dr.relayout(x @ self.w, layout("x-", mesh))
+
+        @dr.function
+        def method(self, x):
+            return tf.tanh(x @ self.w)
+
+    model, names = Model(), ("serve", "method", "attribute")
+    wanted = [getattr(model, name)(ROWS.sharded(mesh)).numpy() for name in names]
+    tf.saved_model.save(model, str(tmp_path), signatures=model.serve)
+    loaded = tf.saved_model.load(str(tmp_path))
+    for name, want in zip(names, wanted):
+        np.testing.assert_allclose(getattr(loaded, name)(ROWS.plain()), want, atol=1e-5)
+    served = loaded.signatures["serving_default"](ROWS.plain())["output_0"]
+    np.testing.assert_allclose(served, wanted[0], atol=1e-5)
+    assert_holds(model.method(ROWS.sharded(mesh)), wanted[1])
+
+
+def test_saving_a_partitioned_concrete_function_is_refused_by_name(mesh, tmp_path):
+    module = tf.Module()
+    module.serve = dr.function(tf.function(tf.tanh).get_concrete_function(tf.TensorSpec([6])))
+    with pytest.raises(dr.UnsupportedError, match="'tanh' wraps a concrete function"):
+        tf.saved_model.save(module, str(tmp_path))
+
+
+@pytest.mark.parametrize("wrap", [tf.function, dr.function])
+def test_a_sharded_tensor_may_be_captured_in_a_branch_and_in_a_loop(mesh, wrap):
+    x = ROWS.sharded(mesh)
+
+    @wrap
+    def fn(count):
+        total = tf.zeros([8, 6])
+        for i in tf.range(count):
+            total += x * 1 if i > 0 else x * 2
+        return total
+
+    np.testing.assert_allclose(fn(tf.constant(3)).numpy(), 4 * ROWS.array(), rtol=1e-6)

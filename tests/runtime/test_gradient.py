@@ -89,3 +89,54 @@ def test_a_second_derivative_from_outside_is_refused():
     cube = dr.function(lambda x: x**3)
     with pytest.raises(dr.UnsupportedError, match="inner GradientTape"):
         taped(lambda: taped(lambda: cube(x), x)[0], x)
+
+
+def recomputed(v, x):
+    @tf.recompute_grad
+    def block(x):
+        v.assign_add(tf.reduce_mean(x))
+        return x * x
+
+    return block(x)
+
+
+def with_gradient(gradient):
+    def fn(v, x):
+        v.assign_add(1.0)
+        return tf.custom_gradient(lambda x: (x * v, lambda dy: gradient(v, dy)))(x)
+
+    return fn
+
+
+def after_update(v, dy):
+    with tf.control_dependencies([v.assign_add(1.0)]):
+        return tf.identity(dy)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        recomputed,
+        with_gradient(lambda v, dy: dy * v),
+        with_gradient(lambda v, dy: dy * v.assign_add(1.0)),
+        with_gradient(lambda v, dy: [v.assign_add(1.0), dy][1]),
+        with_gradient(lambda v, dy: tf.function(lambda: [v.assign(7.0), dy * 2][1])()),
+        with_gradient(lambda v, dy: dy * tf.numpy_function(lambda: v.numpy(), [], tf.float32)),
+        with_gradient(after_update),
+    ],
+)
+def test_effects_happen_in_the_call_in_which_plain_tensorflow_has_them(fn):
+    def observe(wrap, v, x):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            y = wrap(lambda x: tf.reduce_sum(fn(v, x)))(x)
+        seen = [v.numpy()]
+        v.assign(5.0)
+        for _ in range(2):
+            seen += [tape.gradient(y, x).numpy().sum(), v.numpy()]
+        return seen
+
+    mesh = dr.Mesh(XY)
+    v = dr.Variable(1.0, layout("", mesh), trainable=False)
+    want = observe(tf.function, tf.Variable(1.0, trainable=False), X.plain())
+    np.testing.assert_allclose(observe(dr.function, v, X.sharded(mesh)), want, rtol=1e-5)

@@ -218,3 +218,12 @@ def test_a_function_outlives_the_variable_that_it_was_first_given():
     for start in (1.0, 2.0):
         assert double(dr.Variable([start] * 4, layout)).numpy().tolist() == [2 * start] * 4
         gc.collect()
+
+
+@pytest.mark.parametrize("order", [(tf.function, dr.function), (dr.function, tf.function)])
+def test_one_tf_function_may_be_called_plainly_and_partitioned(mesh, order):
+    v, _ = pair(mesh)
+    double = tf.function(lambda: v * 2)
+    for wrap in order:
+        np.testing.assert_array_equal(wrap(lambda: double() + 1)().numpy(), START * 2 + 1)
+    np.testing.assert_array_equal(double(), START * 2)

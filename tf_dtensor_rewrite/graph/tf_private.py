@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import itertools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,14 +14,17 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
+from tensorflow.core.function import trace_type as trace_types
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.checkpoint.checkpoint import TrackableSaver
 from tensorflow.python.checkpoint.functional_saver import MultiDeviceSaver
-from tensorflow.python.eager import context, execute, record
+from tensorflow.python.eager import context, core, execute, record
 from tensorflow.python.eager.cancellation import CancellationManager
 from tensorflow.python.eager.lift_to_graph import UnliftableError, lift_to_graph
+from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
 from tensorflow.python.framework import kernels, op_def_registry, ops, random_seed
 from tensorflow.python.framework.composite_tensor_gradient import CompositeTensorGradient
 from tensorflow.python.ops import handle_data_util
@@ -65,12 +70,16 @@ MUST_COMPILE = "_XlaMustCompile"
 """The attribute of a function, or of a call to it, that `jit_compile=True` sets."""
 COLOCATION = "_class"
 """The attribute that names the ops with which an op must share its device."""
+SLICE_ASSIGN = "_strided_slice_assign"
+"""The method of a variable that `v[i].assign(x)` calls."""
 
 ONEDNN_OPS = {op: f"_Mkl{op}" for op in ("MatMul", "BatchMatMulV2")}
 """oneDNN's version of each op, which takes the same operands and `ONEDNN_LABEL` besides."""
 ONEDNN_LABEL = {"_kernel": "MklNameChangeOp"}
 
 could_possibly_record: Callable[[], bool] = record.could_possibly_record
+trace_type: Callable[[Any], Any] = trace_types.from_value
+"""What tf.function compares to decide whether to trace again for an argument."""
 registered_op: Callable[[str], Any] = op_def_registry.get
 
 
@@ -83,6 +92,104 @@ def grappler_attrs() -> tuple[Any, ...]:
     """The attributes with which a call goes through Grappler, as a tf.function's does."""
     options = context.context().function_call_options
     return ("executor_type", options.executor_type, "config_proto", options.config_proto_serialized)
+
+
+def run_each(
+    op: str, operands: Sequence[Sequence[tf.Tensor]], attrs: tuple[Any, ...], outputs: int
+) -> list[Any]:
+    """Runs an op now on each list of operands.
+
+    No Python code runs in between, so neither does a signal handler, and Ctrl-C has to wait.
+    """
+    eager = context.context()
+    calls = [(eager._handle, eager.device_name, op, each, attrs, outputs) for each in operands]
+    try:
+        return list(itertools.starmap(pywrap_tfe.TFE_Py_Execute, calls))
+    except core._NotOkStatusException as error:
+        raise core._status_to_exception(error) from None
+
+
+def pool_size() -> int:
+    """The number of threads on which TensorFlow runs the ops of functions."""
+    chosen = tf.config.threading.get_inter_op_parallelism_threads()
+    chosen = chosen or int(os.environ.get("TF_NUM_INTEROP_THREADS") or 0)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(chosen if chosen > 0 else cores or 1)
+
+
+def in_strategy_scope() -> bool:
+    """tf.function keeps separate traces for calls under a strategy's scope."""
+    return bool(ops.get_default_graph()._distribution_strategy_stack)
+
+
+def keep_traces_apart(is_special: Callable[[], bool]) -> None:
+    """Makes every tf.function keep separate traces for the calls in which `is_special()` holds."""
+    usual = function_context.make_function_context
+
+    def make_function_context(scope_type: Any = None) -> Any:
+        found = usual(scope_type)
+        return found._replace(context=(found.context, is_special)) if is_special() else found
+
+    function_context.make_function_context = make_function_context
+
+
+def is_argument_of_trace(handle: tf.Tensor) -> bool:
+    """Whether a variable was passed to a function that is being traced now."""
+    graph = tf.compat.v1.get_default_graph()
+    while hasattr(graph, "outer_graph") and handle not in graph._resource_tensor_inputs:
+        graph = graph.outer_graph
+    return hasattr(graph, "outer_graph")
+
+
+def default_arguments(function: Any) -> Mapping[str, Any]:
+    """The default value of each parameter of a tf.function that has one."""
+    return getattr(function, "_default_values", None) or {}
+
+
+def forget_dead_traces(function: Any) -> None:
+    """Frees the traces of a tf.function that use a deleted variable, and so cannot be called."""
+    if not (cache := getattr(function, "_function_cache", None)):
+        return
+    for (scope, signature), trace in list(cache._primary.items()):
+        if any(variable() is None for variable in trace.graph._weak_variables):
+            cache.delete(signature, scope)
+
+
+class SaveableAsPlain(polymorphic_function.Function):
+    """A callable that tf.saved_model.save takes for the tf.function `self.saved_function()`.
+
+    `save` looks for instances of tf.function's class, and silently passes over other callables.
+    """
+
+    def saved_function(self) -> Any:
+        raise NotImplementedError
+
+    name = property(lambda self: self.saved_function().name)
+    input_signature = property(lambda self: self.saved_function().input_signature)
+    function_spec = property(lambda self: self.saved_function().function_spec)
+    function_type = property(lambda self: self.saved_function().function_type)
+    python_function = property(lambda self: self.saved_function().python_function)
+    _jit_compile = property(lambda self: self.saved_function()._jit_compile)
+
+    def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
+        return self.saved_function().get_concrete_function(*args, **kwargs)
+
+    def _get_concrete_function_garbage_collected(self, *args: Any, **kwargs: Any) -> Any:
+        return self.saved_function()._get_concrete_function_garbage_collected(*args, **kwargs)
+
+    def _list_all_concrete_functions_for_serialization(self) -> Any:
+        return self.saved_function()._list_all_concrete_functions_for_serialization()
+
+    def __getstate__(self) -> Any:
+        return self.__dict__
+
+    def __setstate__(self, state: Any) -> None:
+        self.__dict__.update(state)
+
+
+def tensor_id(tensor: tf.Tensor) -> int:
+    """A number that no other eager tensor of this process has had."""
+    return int(tensor._id)
 
 
 def host_tensor(array: Any, dtype: tf.DType) -> tf.Tensor:
@@ -131,6 +238,15 @@ def function_graph(graph: tf.Graph, name: str) -> tf.Graph | None:
 def set_attr(tensor: tf.Tensor, name: str, value: AttrValue) -> None:
     """Sets an attribute on the op that makes a symbolic tensor."""
     tensor.op._set_attr(name, value)
+
+
+def capture_at_call_time(get: Callable[[], tf.Tensor], spec: tf.TensorSpec, key: Any) -> tf.Tensor:
+    """A tensor of the function being traced, which each of its calls gets from `get`."""
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):  # Nothing would feed a branch's own.
+        graph = graph.outer_graph
+    with graph.as_default():
+        return graph.capture_call_time_value(get, spec, key=key)
 
 
 def call_time_captures(graph: tf.Graph) -> list[Any]:

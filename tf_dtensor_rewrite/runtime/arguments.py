@@ -1,17 +1,24 @@
-"""Takes a call's arguments apart into tensors and a key, quickly."""
+"""Takes a call's arguments apart into tensors and a cache key, quickly.
 
-from collections.abc import Hashable, Iterator, Sequence
+    f({"x": sharded}, 3)      ->      tensors [sharded], key (2, (dict, "x"), its spec, (int, 3))
+
+Two calls for which tf.function makes two traces must have two keys. Tensors, Python's containers
+and its primitives are read here, for speed. For anything else the key holds TensorFlow's own type.
+"""
+
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.graph.tf_private import EagerTensor
 from tf_dtensor_rewrite.runtime.nests import is_composite, leaves_of
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 
-_PRIMITIVES = frozenset({int, bool, str, bytes, type(None)})
-_TENSORS = (ShardedTensor, TensorSpec, tf.Tensor, tf.TensorSpec, np.ndarray, np.generic)
+PRIMITIVES = frozenset({int, bool, str, bytes, type(None)})
+_TENSORS = (ShardedTensor, TensorSpec, tf.Tensor, tf.TensorSpec)
 
 
 class Arguments:
@@ -31,46 +38,47 @@ class Arguments:
         self.tensors: list[Any] = []
         self.objects: list[Any] = []
         self.has_specs = False
-        parts: list[Any] = []
-        self._read(args, parts)
+        key: list[Any] = []
+        self._read(args, key)
         if kwargs:
-            self._read([kwargs], parts)
-        self.key = (len(args), *parts)
+            self._read([kwargs], key)
+        self.key = (len(args), tf_private.in_strategy_scope(), *key)
 
-    def _read(self, items: Any, parts: list[Any]) -> None:
+    def _read(self, items: Any, key: list[Any]) -> None:
         for item in items:
             kind = type(item)
             if kind is ShardedTensor:
-                parts.append(item.spec.key)
+                key.append(item.spec.key)
                 self.tensors.append(item)
             elif kind is list or kind is tuple:
-                parts.append((kind, len(item)))
-                self._read(item, parts)
+                key.append((kind, len(item)))
+                self._read(item, key)
             elif kind is dict:
-                parts.append((kind, *item))
-                self._read(item.values(), parts)
-            elif kind in _PRIMITIVES:
-                parts.append((kind, item))
-            elif kind is EagerTensor or isinstance(item, _TENSORS):
-                item = (
-                    tf.convert_to_tensor(item)
-                    if isinstance(item, np.ndarray | np.generic)
-                    else item
-                )
+                key.append((kind, *item))
+                self._read(item.values(), key)
+            elif kind in PRIMITIVES:
+                key.append((kind, item))
+            elif kind is float or kind is complex:
+                key.append((kind, repr(item)))  # Tells 0.0 from -0.0, and finds NaN equal to NaN.
+            elif kind is EagerTensor or _is_tensor(item):
+                tensor = item if isinstance(item, _TENSORS) else _converted(item)
                 self.has_specs |= kind is TensorSpec or kind is tf.TensorSpec
-                parts.append(item.key if kind is TensorSpec else (item.dtype, item.shape))
-                self.tensors.append(item)
-            elif (children := leaves_of(item)) is not None:
-                parts.append((kind, len(children), _names(item)))
-                self._read(children, parts)
+                key.append(tensor.key if kind is TensorSpec else (tensor.dtype, tensor.shape))
+                self.tensors.append(tensor)
+            elif isinstance(item, tf.Variable):
+                key.append((id(item), item.trainable))
+                self.objects.append(item)
+            elif (children := _children(item)) is not None:
+                key.append((kind, len(children), tf_private.trace_type(item)))
+                self._read(children, key)
+            elif hasattr(item, "__wrapped__"):  # TensorFlow looks through a wrapper.
+                key.append((self._identify(item), tf_private.trace_type(item)))
             else:
-                parts.append(self._identify(item))
+                key.append(self._identify(item))
 
     def _identify(self, item: Any) -> Any:
-        if isinstance(item, float | complex):
-            return repr(item), float  # Tells 0.0 from -0.0, and finds NaN equal to itself.
-        by_value = type(item).__hash__ not in (None, object.__hash__)
-        if by_value and not isinstance(item, tf.Variable):
+        """The key of an opaque object: its value if it compares by that, and else its id."""
+        if type(item).__hash__ not in (None, object.__hash__):
             return type(item), item
         self.objects.append(item)
         return id(item)
@@ -80,10 +88,31 @@ class Arguments:
         return _substitute(self.nest, iter(tensors))
 
 
-def _names(item: Any) -> Hashable:
-    if is_composite(item):
-        return item._type_spec
-    return repr(tf.nest.map_structure(lambda _: None, item))
+def _is_tensor(item: Any) -> bool:
+    """As for tf.function, whatever NumPy can read is one. A variable is read in the trace."""
+    if isinstance(item, _TENSORS):
+        return True
+    is_array = hasattr(type(item), "__array__") and not isinstance(item, tf.Variable)
+    return is_array and not (
+        hasattr(item, "__tf_tensor__") or _has_own_type(item) or is_composite(item)
+    )
+
+
+def _converted(array: Any) -> tf.Tensor:
+    return tf.convert_to_tensor(np.asarray(array))
+
+
+def _has_own_type(item: Any) -> bool:
+    """Whether an object tells tf.function itself when to trace again, and which tensors it has."""
+    has_protocol = hasattr(type(item), "__tf_tracing_type__")
+    return has_protocol and not isinstance(item, tf.Variable) and not is_composite(item)
+
+
+def _children(item: Any) -> list[Any] | None:
+    """What a less common container holds, or None if the item is no container."""
+    if _has_own_type(item):
+        return list(tf_private.trace_type(item).to_tensors(item))
+    return leaves_of(item)
 
 
 def _substitute(item: Any, tensors: Iterator[Any]) -> Any:
@@ -92,23 +121,24 @@ def _substitute(item: Any, tensors: Iterator[Any]) -> Any:
         return kind(_substitute(child, tensors) for child in item)
     if kind is dict:
         return {name: _substitute(child, tensors) for name, child in item.items()}
-    if isinstance(item, _TENSORS):
+    if _is_tensor(item):
         return next(tensors)
-    if (children := leaves_of(item)) is None:
+    if not (children := _children(item)):
         return item
     leaves = [_substitute(child, tensors) for child in children]
+    if _has_own_type(item):
+        return tf_private.trace_type(item).from_tensors(iter(leaves))
     return tf.nest.pack_sequence_as(item, leaves, expand_composites=is_composite(item))
 
 
 def tensor_paths(item: Any, path: str = "") -> Iterator[str]:
     """The keys and indices that lead to each tensor of a nest, in the order of `Arguments`."""
-    if isinstance(item, _TENSORS):
+    if _is_tensor(item):
         yield path.lstrip("/")
     elif type(item) is dict:
         for name, child in item.items():
             yield from tensor_paths(child, f"{path}/{name}")
     else:
-        for index, child in enumerate(
-            item if type(item) in (list, tuple) else leaves_of(item) or ()
-        ):
+        children = item if type(item) in (list, tuple) else _children(item) or ()
+        for index, child in enumerate(children):
             yield from tensor_paths(child, f"{path}/{index}")

@@ -14,9 +14,10 @@ from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.runtime.function import Function, Specialisation
+from tf_dtensor_rewrite.runtime.pieces import VariablePieces
 from tf_dtensor_rewrite.runtime.taps import Taps, without_layouts
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
-from tf_dtensor_rewrite.runtime.tracing import Trace, VariablePieces, trace
+from tf_dtensor_rewrite.runtime.tracing import Trace, trace
 
 
 class Mismatch(AssertionError, ValueError):

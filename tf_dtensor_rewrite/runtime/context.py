@@ -1,21 +1,13 @@
 """Tells whether the code that is running is being traced in order to be partitioned."""
 
-import contextlib
-from typing import Any
-
 import tensorflow as tf
 
+from tf_dtensor_rewrite.graph import tf_private
 
-def partitioning() -> contextlib.AbstractContextManager[Any]:
-    """Marks the trace in progress, and those nested in it.
 
-    One tf.function may be called both partitioned and plainly, and a sharded variable is traced
-    differently for each. A device function, though it changes nothing, is part of the key under
-    which TensorFlow caches a trace, and so keeps the two apart.
-    """
-    graph = tf.compat.v1.get_default_graph()
-    graph.is_partitioned = True
-    return graph.device(_same_device)
+def mark_partitioning() -> None:
+    """Marks the trace in progress, and with it those nested in it."""
+    tf.compat.v1.get_default_graph().is_partitioned = True
 
 
 def is_partitioning() -> bool:
@@ -25,5 +17,6 @@ def is_partitioning() -> bool:
     return graph is not None
 
 
-def _same_device(op: tf.Operation) -> str:
-    return str(op.device)
+# One tf.function may be called both partitioned and plainly, and a sharded variable is traced
+# differently for each.
+tf_private.keep_traces_apart(is_partitioning)

@@ -1,6 +1,5 @@
 """Runs a per-device program: one registered function, called with every block at once."""
 
-import contextlib
 import functools
 import itertools
 import operator
@@ -18,13 +17,19 @@ from tf_dtensor_rewrite.graph.exporter import export_functions
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import holders, ports
+from tf_dtensor_rewrite.grappler_like.lower.span_processes import is_shared
 from tf_dtensor_rewrite.layouts import Layout, Shape
-from tf_dtensor_rewrite.runtime import parcels
+from tf_dtensor_rewrite.runtime import packed_handles
+from tf_dtensor_rewrite.runtime.large_constants import lift_large_constants
+from tf_dtensor_rewrite.runtime.locks import VariableLock
+from tf_dtensor_rewrite.runtime.pauses import Pauses, may_wait
+from tf_dtensor_rewrite.runtime.pieces import VariablePieces
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
-from tf_dtensor_rewrite.runtime.tracing import VariablePieces
 
 _serial = itertools.count()
 _Getter = Callable[[Sequence[Any]], Sequence[Any]]
+_Launcher = Callable[..., list[tf.Tensor]]
+"""Calls its first argument with the others, under whatever locks that needs."""
 
 
 class Residual(NamedTuple):
@@ -52,23 +57,39 @@ class Executable:
         for mesh in program.meshes():
             mesh.check_runnable()
         backend = backend or pipeline.backend_for(program, config)
+        program, constants = lift_large_constants(program)
+        captures = [*captures, *constants]
         graph = pipeline.finish(program, backend, config, portable=False)
         count = len(program.params) - len(captures)
         self._feeders = [_feeder(param, backend) for param in program.params[:count]]
         self._captured = _bind(graph, list(zip(program.params[count:], captures)), backend)
+        self._variables = [capture for capture in captures if isinstance(capture, VariablePieces)]
+        self._run = self._with_locks(graph, is_shared(program))
         self._name, self._output_count = self._register(graph), len(graph.results)
         backend.prepare()
         self._is_deferred = any(map(callable, self._captured))
-        self._variables = [capture for capture in captures if isinstance(capture, VariablePieces)]
         self._results, start = [], 0
         for result, shape in zip(program.results, shapes):
             own = {device: start + i for i, device in enumerate(ports(result, backend))}
             places = [own[holder] for holder in holders(result, backend).values()]
             self._results.append((_wrapper(result, shape), _getter(places)))
             start += len(own)
-        # Two calls at once would mix up their collectives' keys, or lose an update of a variable.
-        exclusive = any(effect(node) >= Effect.MEET for node in graph.nodes)
-        self._lock = threading.RLock() if exclusive else contextlib.nullcontext()
+
+    def _with_locks(self, graph: Graph, in_cluster: bool) -> _Launcher:
+        """Chooses how a call keeps out of the way of other threads. May add pauses to the graph."""
+        effects = {effect(node) for node in graph.walk()}
+        run: _Launcher = _unlocked
+        if self._variables:
+            lock = VariableLock.merge(held.lock for held in self._variables)
+            if any(map(may_wait, graph.walk())):
+                self._pauses, run = Pauses(graph, lock), lock.run_with_pauses
+            elif in_cluster or max(effects, default=Effect.NONE) > Effect.READ:
+                run = lock.run
+            else:
+                run = lock.run_read_only
+        if Effect.MEET in effects:  # Two calls at once would mix up their collectives' keys.
+            return functools.partial(_exclusively, threading.RLock(), run)
+        return run
 
     def _register(self, graph: Graph) -> str:
         """Hands the graph to the runtime as a function, for as long as this object lives."""
@@ -90,27 +111,34 @@ class Executable:
             inputs += [capture() if callable(capture) else capture for capture in self._captured]
         else:
             inputs += self._captured
-        with self._lock:
-            try:
-                outputs = self._launch(self._name, inputs, self._output_count)
-            except tf.errors.OpError:
-                self._reconcile_replicas()
-                raise
+        try:
+            outputs = self._run(self._launch, self._name, inputs, self._output_count)
+        except tf.errors.OpError:
+            for held in self._variables:
+                held.lock.write(_reconcile_replicas, held)
+            raise
         return [wrap(get(outputs)) for wrap, get in self._results]
 
     def _launch(self, name: str, inputs: Sequence[Any], outputs: int) -> list[tf.Tensor]:
         # Called by name and without options, a function is not run through Grappler.
         return tf_private.run_op(name, inputs, (), outputs)
 
-    def _reconcile_replicas(self) -> None:
-        """After a failed call, some replicas of a variable may have been updated and others not."""
-        for held in self._variables:
-            for handle, first in zip(held.handles, held.spec.layout.first_holders()):
-                if handle is not held.handles[first]:
-                    value = tf.raw_ops.ReadVariableOp(
-                        resource=held.handles[first], dtype=held.spec.dtype
-                    )
-                    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+def _unlocked(launch: _Launcher, *args: Any) -> list[tf.Tensor]:
+    return launch(*args)
+
+
+def _exclusively(lock: Any, run: _Launcher, *args: Any) -> list[tf.Tensor]:
+    with lock:
+        return run(*args)
+
+
+def _reconcile_replicas(held: VariablePieces) -> None:
+    """A call that was cancelled or ran out of memory may have updated only some replicas."""
+    firsts = held.spec.layout.first_holders()
+    if any(handle is not held.handles[first] for handle, first in zip(held.handles, firsts)):
+        blocks = held.read().blocks
+        held.write([blocks[first] for first in firsts])
 
 
 def _unregister(names: Sequence[str]) -> None:
@@ -131,18 +159,20 @@ def _feeder(param: Value, backend: Backend) -> _Getter | None:
 
 
 def _bind(graph: Graph, captures: Sequence[tuple[Value, Any]], backend: Backend) -> list[Any]:
-    """What feeds the graph's last parameters. Blocks in this process's memory go in parcels."""
+    """What feeds the graph's last parameters. Blocks in this process's memory are packed."""
     first = len(graph.params) - sum(len(ports(param, backend)) for param, _ in captures)
-    params, loose, packed = iter(graph.params[first:]), list[Any](), []
+    params = iter(graph.params[first:])
+    unpacked: list[Any] = []
+    packed = []
     for param, capture in captures:
         feed = _feeder(param, backend)
         tensors = feed(_blocks(capture)) if feed else [capture]
-        items = list(map(parcels.Item, tensors, ports(param, backend), params))
+        items = list(map(packed_handles.Captured, tensors, ports(param, backend), params))
         if param.layout and param.layout.mesh.shares_memory:
             packed += items
         else:
-            loose += tensors
-    return loose + parcels.pack(graph, packed)
+            unpacked += tensors
+    return unpacked + packed_handles.pack(graph, packed)
 
 
 def _blocks(capture: ShardedTensor | VariablePieces) -> Sequence[tf.Tensor]:

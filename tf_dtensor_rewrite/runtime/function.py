@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import functools
+import inspect
 import numbers
 import threading
 import weakref
@@ -15,9 +15,10 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
+from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
-from tf_dtensor_rewrite.runtime.arguments import Arguments
+from tf_dtensor_rewrite.runtime.arguments import PRIMITIVES, Arguments
 from tf_dtensor_rewrite.runtime.context import is_partitioning
 from tf_dtensor_rewrite.runtime.specialisation import Specialisation
 from tf_dtensor_rewrite.runtime.tensor import TensorSpec
@@ -45,8 +46,12 @@ def function(
     return wrap if fn is None else wrap(fn)
 
 
-class Function:
-    """A partitioned function. Make one with `function`."""
+class Function(tf_private.SaveableAsPlain):
+    """A partitioned function. Make one with `function`.
+
+    Attributes:
+        plain: The same function for plain TensorFlow. It is what a SavedModel holds.
+    """
 
     def __init__(
         self, fn: Callable[..., Any], mesh: Mesh | None = None, config: Config | None = None
@@ -57,10 +62,13 @@ class Function:
         self.mesh = None if mesh is None else Mesh.convert(mesh)
         self.config = config or Config()
         is_traced = isinstance(fn, tf.types.experimental.Callable)
-        self.plain = fn if is_traced else tf.function(fn)
-        self._signature = getattr(fn, "input_signature", None)
+        self.plain: Any = fn if is_traced else tf.function(fn)
+        self._signature = getattr(self.plain, "input_signature", None)
+        # A default such as a list may change between calls, so it has to be read like an argument.
+        defaults = tf_private.default_arguments(self.plain)
+        self._defaults = defaults if not all(map(_is_constant, defaults.values())) else {}
         self._cache: dict[Hashable, Specialisation] = {}
-        self._instances: dict[int, dict[Hashable, Specialisation]] = {}
+        self._methods: dict[int, Function] = {}
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -83,13 +91,25 @@ class Function:
         return found.pack([TensorSpec(shape, v.dtype, v.layout) for shape, v in pairs])  # type: ignore[arg-type]
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if self._defaults or (self._signature and kwargs):
+            args, kwargs = self._bind(args, kwargs)
         if self._signature:  # As in tf.function, it decides the dtypes of arrays and numbers.
             args = (*map(_cast, args, self._signature), *args[len(self._signature) :])
         return Arguments(args, kwargs)
 
+    def _bind(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments with the defaults filled in, and by position as far as they can be."""
+        signature = self.plain.function_type
+        given = signature.bind(*args, **kwargs).arguments
+        bound = inspect.BoundArguments(signature, {**self._defaults, **given})
+        return bound.args, bound.kwargs
+
     def _specialise(self, arguments: Arguments) -> Specialisation:
         with self._lock:
             if (found := self._cache.get(arguments.key)) is None:
+                tf_private.forget_dead_traces(self.plain)
                 found = Specialisation(trace(self.plain, arguments), self.mesh, self.config)
                 self._cache[arguments.key] = found
                 forget = functools.partial(self._cache.pop, arguments.key, None)
@@ -98,24 +118,34 @@ class Function:
             return found
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not is_partitioning():
+        if not is_partitioning() and not tf_private.in_save_context():
             raise UnsupportedError(
                 f"The partitioned function {getattr(self, '__name__', '')!r} was called inside a "
                 "plain tf.function or strategy.run. Put dr.function on the outermost function."
             )
         return self.plain(*args, **kwargs)
 
+    def saved_function(self) -> Any:
+        if isinstance(self.plain, tf.types.experimental.ConcreteFunction):
+            raise UnsupportedError(
+                f"The partitioned function {self.plain.graph.name!r} wraps a concrete "
+                "function, and cannot be saved. Save that concrete function, or wrap a tf.function."
+            )
+        return self.plain
+
     def __get__(self, instance: Any, owner: type | None = None) -> Function:
         """As a method: each instance has its own traces, which go when it does."""
         if instance is None:
             return self
-        bound = copy.copy(self)
-        bound.plain = self.plain.__get__(instance, owner)
-        if id(instance) not in self._instances:
-            self._instances[id(instance)] = {}
-            weakref.finalize(instance, self._instances.pop, id(instance), None)
-        bound._cache = self._instances[id(instance)]
-        return bound
+        if (method := self._methods.get(id(instance))) is None:
+            method = Function(self.plain.__get__(instance, owner), self.mesh, self.config)
+            method = self._methods.setdefault(id(instance), method)
+            weakref.finalize(instance, self._methods.pop, id(instance), None)
+        return method
+
+
+def _is_constant(default: Any) -> bool:
+    return type(default) in PRIMITIVES or isinstance(default, float | tf.DType)
 
 
 def _cast(arg: Any, spec: Any) -> Any:

@@ -1,11 +1,13 @@
 """Makes a partitioned call differentiable under a GradientTape that is outside it.
 
-The function and its gradient are partitioned as one program, which is then cut in two: what needs
-the gradients of the results, and what does not. So the forward pass runs once, with its effects
-and its random numbers, and what the backward pass needs of it stays on its devices.
+The function and its gradient are partitioned as one program, which is then cut in two. The backward
+program has the gradient's own effects, and whatever needs those or the gradients of the results
+(the seeds). The forward program has the rest. So each effect happens in the call in which plain
+TensorFlow has it, and what the backward pass needs of the forward one stays on its devices.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,17 +15,23 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
-from tf_dtensor_rewrite.graph import Builder, Graph, Value, tf_private
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, tf_private
+from tf_dtensor_rewrite.graph.ops import effect
 from tf_dtensor_rewrite.graph.tf_private import record
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.runtime.arguments import Arguments
 from tf_dtensor_rewrite.runtime.cluster.executable import executable
+from tf_dtensor_rewrite.runtime.pieces import VariablePieces
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec, from_distinct_blocks
-from tf_dtensor_rewrite.runtime.tracing import Trace, VariablePieces, captures_of, trace
+from tf_dtensor_rewrite.runtime.tracing import Trace, captures_of, trace
 
 Typed = tuple[Shape | None, Value]
 """A parameter or a result of a per-device program, with its whole shape."""
+
+_BOUNDARY = "end_of_forward_pass"
+"""The name of an op that stands between the two passes. No pass moves an effect across it, since it
+counts as reaching outside the graph."""
 
 # These could make an op of the forward pass wait for one of the backward pass.
 _TYING = ("bucket_reductions", "regather_weights")
@@ -52,6 +60,7 @@ class TapedCall:
         seeds = [results[index] for index in self._outputs]
         joint, self._sources = _trace_joint(concrete, params, seeds, self._outputs)
         self._captures, self._result_count = joint.captures, len(results)
+        _drop_unused_gradient_effects(joint.graph)
         graph = pipeline.simplify(joint.graph, config)
         inputs = graph.params[: len(params)] + graph.params[len(params) + len(seeds) :]
         _pin_results(graph, [v for _, v in results] + [inputs[index] for index in self._sources])
@@ -130,6 +139,7 @@ def _trace_joint(
         graph = tf.compat.v1.get_default_graph()
         flat = tf.nest.flatten(concrete(*tensors), expand_composites=True)
         results = [result for result in flat if result is not None]
+        tf.timestamp(name=_BOUNDARY)
         by_value, captured = len(graph.internal_captures), len(captures_of(graph))
         sources = [*tensors, *graph.internal_captures, *graph.deferred_internal_captures]
         gradients = (
@@ -150,6 +160,29 @@ def _trace_joint(
     return trace(joint, Arguments((list(map(spec, params)), list(map(spec, seeds))), {})), connected
 
 
+def _is_boundary(node: Node) -> bool:
+    return node.op == "Timestamp" and node.origin.name == _BOUNDARY
+
+
+def _drop_unused_gradient_effects(joint: Graph) -> None:
+    """Under an eager tape, TensorFlow runs only what a function's gradients depend on.
+
+    So a block under `tf.recompute_grad` updates its running statistics once, not twice. The
+    gradient that is traced here would run every effect. It is a call of the gradient of `trace`'s
+    wrapper, which calls the gradient of the user's function.
+    """
+    backward = itertools.dropwhile(lambda node: not _is_boundary(node), joint.nodes)
+    for wrapper in (region for call in backward for region in call.regions):
+        for gradient in (region for call in wrapper.nodes for region in call.regions):
+            needed = {value.node for value in gradient.results if value.node}
+            for returned in needed:  # An Identity that tf.function makes wait for all effects.
+                returned.controls = ()
+            for node in reversed(gradient.nodes):
+                needed.update(node.needs if node in needed else ())
+            gradient.nodes = [node for node in gradient.nodes if node in needed]
+            gradient.targets = []
+
+
 def _pin_results(graph: Graph, likes: Sequence[Value]) -> None:
     b = Builder(graph.nodes)
     for index, (value, like) in enumerate(zip(graph.results, likes)):
@@ -159,12 +192,16 @@ def _pin_results(graph: Graph, likes: Sequence[Value]) -> None:
 
 
 def _split(program: Graph, seeds: Sequence[Value], result_count: int) -> tuple[Graph, Graph]:
-    """The part that does not depend on the seeds, and the part that does."""
+    """The part that runs in the forward call, and the part that runs in the backward one."""
     late = set(seeds)
     forward = Graph([p for p in program.params if p not in late], library=program.library)
     backward = Graph(library=program.library)
+    is_past_boundary = False
     for node in program.nodes:
-        is_late = not late.isdisjoint(node.inputs)
+        if _is_boundary(node):
+            is_past_boundary = True
+            continue
+        is_late = (is_past_boundary and effect(node)) or not late.isdisjoint(node.inputs)
         (backward if is_late else forward).nodes.append(node)
         late.update(node.outputs if is_late else ())
     forward.results = program.results[:result_count]
@@ -172,6 +209,7 @@ def _split(program: Graph, seeds: Sequence[Value], result_count: int) -> tuple[G
     passed: dict[Value, Value] = {}
 
     def carried(value: Value) -> Value:
+        """The backward program's stand-in for a value, which may come from the forward one."""
         if value.node is None or value in late:
             return value
         if value not in passed and value.const is not None:
@@ -179,9 +217,9 @@ def _split(program: Graph, seeds: Sequence[Value], result_count: int) -> tuple[G
         elif value not in passed:
             mesh = value.node.mesh
             assert mesh is not None
-            each_its_own = Layout.of(mesh, ((),) * value.rank, mesh.axes)
-            forward.results.append(_labelled(forward, value, each_its_own))
-            passed[value] = dataclasses.replace(value.like(), layout=each_its_own)
+            per_device = Layout.of(mesh, ((),) * value.rank, mesh.axes)
+            forward.results.append(_labelled(forward, value, per_device))
+            passed[value] = dataclasses.replace(value.like(), layout=per_device)
             backward.params.append(passed[value])
         return passed[value]
 

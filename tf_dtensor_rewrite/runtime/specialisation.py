@@ -15,6 +15,7 @@ from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program, warn_of_large_gathers
 from tf_dtensor_rewrite.runtime import gradient
 from tf_dtensor_rewrite.runtime.cluster.executable import executable
+from tf_dtensor_rewrite.runtime.pauses import order_stateless_python
 from tf_dtensor_rewrite.runtime.tracing import Trace
 
 _Runner = Callable[[Sequence[Any]], list[Any]]
@@ -29,6 +30,7 @@ class Specialisation:
 
     def __init__(self, traced: Trace, mesh: Mesh | None, config: Config) -> None:
         whole = pipeline.simplify(traced.graph, config)
+        order_stateless_python(whole)
         self._param_shapes = [value.shape for value in whole.params]
         self.shapes = [value.shape for value in whole.results]
         self.graph = pipeline.partition(whole, mesh, config)

@@ -4,12 +4,12 @@ y = Tanh(x)      ->      y = Tanh(x); PyFunc[record](7, y)
 """
 
 import numpy as np
-import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, attrs, rewrite_nodes
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.layouts import Layout
+from tf_dtensor_rewrite.runtime.callbacks import Callback
 
 
 class Taps:
@@ -18,10 +18,7 @@ class Taps:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._log: list[tuple[Node, np.ndarray]] = []
-        self._owner = tf.Graph()  # A Python function stays registered while its graph lives.
-        with self._owner.as_default():
-            call = tf.numpy_function(self._record, [], [])
-        self._token = attrs.decode(call.node_def.attr["token"])
+        self._callback = Callback(self._record)
 
     def _record(self, index: np.ndarray, value: np.ndarray) -> None:
         self._log.append((self._nodes[index], np.array(value)))
@@ -45,7 +42,7 @@ class Taps:
             variables = [value for value in node.inputs if value.is_resource and value.content]
             values += [b.ReadVariableOp(value, dtype=value.content) for value in variables]
         for value in values:
-            b.PyFunc([len(self._nodes), value], token=self._token, Tout=())
+            self._callback.call(b, [b.const(len(self._nodes)), value])
         for added in b.nodes[start:]:
             for value in added.outputs:
                 value.layout = Layout.replicated(node.mesh, value.rank)

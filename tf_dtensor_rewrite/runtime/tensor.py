@@ -103,8 +103,8 @@ class ShardedTensor(tf.__internal__.CompositeTensor):
         if tf.executing_eagerly() or tf.is_symbolic_tensor(self.blocks[0]):
             return tf.convert_to_tensor(self.whole(), dtype)
         # A plain tf.function calls `whole`. A partitioned one finds this tensor by the key.
-        graph, spec = tf.compat.v1.get_default_graph(), tf.TensorSpec(self.shape, self.dtype)
-        captured = graph.capture_call_time_value(self.whole, spec, key=Capture(self))
+        spec = tf.TensorSpec(self.shape, self.dtype)
+        captured = tf_private.capture_at_call_time(self.whole, spec, key=Capture(self))
         return tf.convert_to_tensor(captured, dtype)
 
     def __len__(self) -> int:

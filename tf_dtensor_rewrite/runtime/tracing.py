@@ -13,26 +13,11 @@ from tf_dtensor_rewrite.graph import Graph, inference, tf_private
 from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
 from tf_dtensor_rewrite.runtime.arguments import Arguments, tensor_paths
-from tf_dtensor_rewrite.runtime.context import partitioning
+from tf_dtensor_rewrite.runtime.context import mark_partitioning
 from tf_dtensor_rewrite.runtime.nests import packer
-from tf_dtensor_rewrite.runtime.source_lines import (
-    source_locator,
-)
-from tf_dtensor_rewrite.runtime.tensor import Capture, ShardedTensor, TensorSpec
-
-
-@dataclasses.dataclass(frozen=True)
-class VariablePieces:
-    """What stands behind the handle of a sharded variable: one handle for each local device."""
-
-    name: str
-    spec: TensorSpec
-    handles: Sequence[tf.Tensor]
-    variable: Callable[[], Any]
-
-
-def attach_pieces(handle: tf.Tensor, pieces: VariablePieces) -> None:
-    handle._sharded_pieces = pieces
+from tf_dtensor_rewrite.runtime.pieces import VariablePieces, pieces_behind
+from tf_dtensor_rewrite.runtime.source_lines import source_locator
+from tf_dtensor_rewrite.runtime.tensor import Capture, ShardedTensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +42,8 @@ def trace(fn: Callable[..., Any], arguments: Arguments) -> Trace:
 
     def traced(*tensors: tf.Tensor) -> Any:
         args, kwargs = held[0].rebuild(tensors)
-        with partitioning():
-            return tf.nest.map_structure(_as_traced, fn(*args, **kwargs))
+        mark_partitioning()
+        return tf.nest.map_structure(_as_traced, fn(*args, **kwargs))
 
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in arguments.tensors]
     concrete = tf.function(traced, autograph=False).get_concrete_function(*specs)
@@ -95,7 +80,7 @@ def _is_pieces(capture: Any) -> bool:
 
 def captures_of(graph: tf.Graph) -> list[Any]:
     """What feeds each input of a traced graph that is not an argument."""
-    eager = [getattr(tensor, "_sharded_pieces", tensor) for tensor in graph.external_captures]
+    eager = [pieces_behind(tensor) or tensor for tensor in graph.external_captures]
     captured = set(map(id, eager))
     for held in filter(_is_pieces, eager):
         if not captured.isdisjoint(map(id, held.handles)):

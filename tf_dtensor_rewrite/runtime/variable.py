@@ -1,8 +1,8 @@
 """Variable: a tf.Variable that is held as one piece a device.
 
-It has a handle of the whole shape that is never initialised. A partitioned function traces it like
-any variable, and the rewrite puts the pieces in that handle's place. A SavedModel does too, and
-gives the handle to a plain variable. Anywhere else a read joins the pieces and an assignment
+It also has a handle of the whole shape, which is never initialised. A partitioned function traces
+that handle like any variable's, and the rewrite puts the pieces in its place. A SavedModel traces
+it too, and gives it to a plain variable. Anywhere else, a read joins the pieces and an assignment
 splits its value.
 """
 
@@ -20,11 +20,11 @@ from tf_dtensor_rewrite.graph.tf_private import BaseResourceVariable
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.runtime import blocks, checkpoint
 from tf_dtensor_rewrite.runtime.context import is_partitioning
-from tf_dtensor_rewrite.runtime.function import function
 from tf_dtensor_rewrite.runtime.initial_value import initial_blocks
+from tf_dtensor_rewrite.runtime.pieces import VariablePieces, attach_pieces
 from tf_dtensor_rewrite.runtime.resharding import shard
+from tf_dtensor_rewrite.runtime.sparse_updates import SPARSE_UPDATES, update_partitioned
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
-from tf_dtensor_rewrite.runtime.tracing import VariablePieces, attach_pieces
 
 
 class Variable(BaseResourceVariable):
@@ -62,7 +62,7 @@ class Variable(BaseResourceVariable):
             dtype=initial.dtype,
             handle=handle,
             handle_name=name,
-            unique_id=f"{name}_{handle._id}",
+            unique_id=f"{name}_{tf_private.tensor_id(handle)}",
             **options,
         )
         self._held = VariablePieces(name, initial.spec, pieces, weakref.ref(self))
@@ -80,6 +80,8 @@ class Variable(BaseResourceVariable):
     def read_sharded(self) -> ShardedTensor:
         """The present value, as it lies."""
         self.layout.mesh.check_runnable()
+        if tf.executing_eagerly():
+            return self._held.read()
         places = range(len(self._held.handles))
         return ShardedTensor(self._held.spec, list(map(self.read_block, places)))
 
@@ -89,15 +91,33 @@ class Variable(BaseResourceVariable):
 
     def read_block(self, place: int) -> tf.Tensor:
         """The padded block of one of this process's devices."""
-        return tf.raw_ops.ReadVariableOp(resource=self._held.handles[place], dtype=self.dtype)
+        return tf.raw_ops.ReadVariableOp(resource=self._piece(place), dtype=self.dtype)
 
     def assign_blocks(
-        self, padded: Sequence[tf.Tensor], op: Callable[..., Any] = tf.raw_ops.AssignVariableOp
+        self, padded: Sequence[tf.Tensor], op: str = "AssignVariableOp"
     ) -> tf.Operation | None:
         """Updates each of this process's devices with its own block."""
-        pairs = {id(pair[0]): pair for pair in zip(self._held.handles, padded, strict=True)}
-        updates = [op(resource=handle, value=block) for handle, block in pairs.values()]
-        return None if tf.executing_eagerly() else tf.group(updates)
+        if tf.executing_eagerly():
+            self._held.write(padded, op)
+            return None
+        update, places = getattr(tf.raw_ops, op), self._held.distinct_places()
+        with tf.control_dependencies(padded):  # If one block cannot be made, none is written.
+            return tf.group([update(resource=self._piece(i), value=padded[i]) for i in places])
+
+    def _piece(self, place: int) -> tf.Tensor:
+        """The handle of one local device's piece, for eager ops or a plain trace."""
+        handle, variable = self._held.handles[place], self._held.variable
+        if not tf_private.is_argument_of_trace(self.handle):
+            return handle
+        # A tf.function keeps its traces for good. This one must not keep the pieces with it.
+        captured = tf_private.capture_at_call_time(
+            lambda: variable()._held.handles[place],
+            tf.TensorSpec([], tf.resource),
+            key=("piece", tf_private.tensor_id(handle)),
+        )
+        block_shape = self.layout.local_shape(tuple(self.shape))
+        tf_private.set_handle_content(captured, self.dtype, tf.TensorShape(block_shape))
+        return captured
 
     def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
         if _is_traced_whole():
@@ -126,21 +146,19 @@ class Variable(BaseResourceVariable):
     def assign(
         self, value: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
     ) -> Any:
-        return self._update(super().assign, tf.raw_ops.AssignVariableOp, value, read_value)
+        return self._update(super().assign, "AssignVariableOp", value, read_value)
 
     def assign_add(
         self, delta: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
     ) -> Any:
-        return self._update(super().assign_add, tf.raw_ops.AssignAddVariableOp, delta, read_value)
+        return self._update(super().assign_add, "AssignAddVariableOp", delta, read_value)
 
     def assign_sub(
         self, delta: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
     ) -> Any:
-        return self._update(super().assign_sub, tf.raw_ops.AssignSubVariableOp, delta, read_value)
+        return self._update(super().assign_sub, "AssignSubVariableOp", delta, read_value)
 
-    def _update(
-        self, plain: Callable[..., Any], op: Callable[..., Any], value: Any, read_value: bool
-    ) -> Any:
+    def _update(self, plain: Callable[..., Any], op: str, value: Any, read_value: bool) -> Any:
         if _is_traced_whole():
             return plain(value, read_value=read_value)
         with tf_private.record.stop_recording():
@@ -179,9 +197,9 @@ class Variable(BaseResourceVariable):
 
     def __tf_tracing_type__(self, context: Any) -> Any:
         spec = super().__tf_tracing_type__(context)
-        # The trace captures these pieces, or at least watches this variable: no other may use it.
+        # The trace uses these pieces, or at least watches this variable: no other may share it.
         if not tf_private.in_save_context():
-            spec.alias_id = -1 - self.handle._id
+            spec.alias_id = -1 - tf_private.tensor_id(self.handle)  # TensorFlow's count from 0.
             context.add_placeholder(spec.alias_id, self)
         return spec
 
@@ -238,16 +256,12 @@ def _sparse_update(name: str) -> Callable[..., Any]:
     """A method that runs as a partitioned function, or in a plain trace on a whole copy."""
     plain = getattr(BaseResourceVariable, name)
 
-    @function
-    def partitioned(variable: Variable, args: Any, kwargs: Any) -> None:
-        plain(variable, *args, **kwargs)
-
     @functools.wraps(plain)
     def method(self: Variable, *args: Any, **kwargs: Any) -> Any:
         if _is_traced_whole():
             return plain(self, *args, **kwargs)
         if tf.executing_eagerly():
-            partitioned(self, args, kwargs)
+            update_partitioned(self, name, args, kwargs)
             return self
         handle = _new_handle(self.dtype, self.shape)
         whole = BaseResourceVariable(False, self.shape, self.dtype, handle)
@@ -257,6 +271,5 @@ def _sparse_update(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in vars(BaseResourceVariable):
-    if "scatter" in _name or _name == "_strided_slice_assign":
-        setattr(Variable, _name, _sparse_update(_name))
+for _name in SPARSE_UPDATES:
+    setattr(Variable, _name, _sparse_update(_name))
