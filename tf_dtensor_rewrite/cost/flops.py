@@ -6,15 +6,20 @@ import re
 
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.graph import Node, Value, ops
+from tf_dtensor_rewrite.graph.trips import runs
 from tf_dtensor_rewrite.rules import rule_for
+from tf_dtensor_rewrite.rules.row_loops import ROW_FUNCTION
 
 _CONVOLUTION = re.compile(r"(Depthwise)?Conv(?:\d[Dd])?(?:Native)?(?:Backprop(Input|Filter))?(V2)?")
 
 
 def flops(node: Node) -> int:
     """Two for each multiply-add of a product, and for other arithmetic one an element."""
+    if node.op == ops.MAP_ROWS:
+        one_row = sum(flops(op) * times for op, times in runs(node.attrs[ROW_FUNCTION].body))
+        return node.inputs[1].sizes[0] * one_row
     operands = [value for value in node.inputs if _is_real(value)]
-    if not operands or node.op in abstract.KINDS:
+    if not operands or node.regions or node.op in abstract.KINDS:
         return 0
     if convolution := _CONVOLUTION.fullmatch(node.op):
         return 2 * _convolution_terms(node, bool(convolution[1]), convolution[2])

@@ -53,6 +53,8 @@ def infer(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> list[Va
     # TensorFlow forgets every size of a slice if one of its bounds is not a constant.
     if outputs and not outputs[0].is_static:
         outputs[0].shape = merge_shapes(outputs[0].shape, sliced_shape(op, inputs, attrs))
+    if op == "DenseBincount" and inputs[0].rank == 2:  # Likewise the rows, for want of the bins.
+        outputs[0].shape = merge_shapes(outputs[0].shape, (inputs[0].sizes[0], None))
     return outputs
 
 

@@ -12,15 +12,19 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS, Node
 
-EXCHANGE, BLOCK_INDEX = "MeshExchange", "MeshBlockIndex"
+EXCHANGE, BLOCK_INDEX, MAP_ROWS = "MeshExchange", "MeshBlockIndex", "MapRows"
 
-# The two ops of a per-device program that TensorFlow has no name for. Back ends lower them.
+# The ops of a per-device program that TensorFlow has no name for. Lowering replaces them.
 _OWN_OPS = {
     EXCHANGE: """
         input_arg { name: "inputs" type_attr: "T" number_attr: "N" }
         output_arg { name: "output" type_attr: "T" }
         attr { name: "T" type: "type" } attr { name: "N" type: "int" }""",
     BLOCK_INDEX: 'output_arg { name: "index" type: DT_INT32 }',
+    MAP_ROWS: """
+        input_arg { name: "inputs" type_list_attr: "Tin" }
+        output_arg { name: "outputs" type_list_attr: "Tout" }
+        attr { name: "Tin" type: "list(type)" } attr { name: "Tout" type: "list(type)" }""",
 }
 
 READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})

@@ -3,6 +3,7 @@
 import functools
 
 from tf_dtensor_rewrite.graph import Node, Value
+from tf_dtensor_rewrite.rules.indexing import BY_EXAMPLE
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
 from tf_dtensor_rewrite.rules.site import Site, run_on_blocks
 
@@ -13,11 +14,42 @@ register_rule("EncodePng", "...___->...")
 register_rule("ResizeArea ResizeBicubic ResizeBilinear ScaleAndTranslate", "n__c->n__c")
 register_rule("ResizeBicubicGrad ResizeBilinearGrad ScaleAndTranslateGrad", "n__c,n__c->n__c")
 
-register_rule("CropAndResize", Rule("___c,k_,k->k__c", padding={1: 0, 2: 0}))
-register_rule("CropAndResizeGradBoxes", Rule("k__c,___c,k_,k->k_", padding={2: 0, 3: 0}))
-register_rule("CropAndResizeGradImage", Rule("k__c,k_,k->___c", shape_operand=3))
 register_rule("DrawBoundingBoxes DrawBoundingBoxesV2", Rule("n___,n__->n___", padding={1: 0}))
 register_rule("CombinedNonMaxSuppression", Rule("n___,n__->n__,n_,n_,n", padding={0: 0, 1: 0}))
+
+
+# For each op on crops: its mapping, with n for the image and k for the box, and its boxes.
+_CROPS = {
+    "CropAndResize": ("{n}__c,{k}_,{k}->{k}__c", 1),
+    "CropAndResizeGradBoxes": ("{k}__c,{n}__c,{k}_,{k}->{k}_", 2),
+    "CropAndResizeGradImage": ("{k}__c,{k}_,{k}->{n}__c", 1),
+}
+
+
+@rule(" ".join(_CROPS))
+def crop_and_resize(node: Node) -> Rule:
+    """Any box may need any image, unless each image is known to have a run of the boxes."""
+    mapping, boxes = _CROPS[node.op]
+    makes_images = node.op.endswith("Image")
+    if BY_EXAMPLE not in node.attrs:
+        mapping = mapping.format(n="_", k="k")
+        if makes_images:
+            return Rule(mapping, shape_operand=3)
+        return Rule(mapping, padding={boxes: 0, boxes + 1: 0})
+
+    images = node.output if makes_images else node.inputs[boxes - 1]
+    boxes_each = node.inputs[boxes].sizes[0] // images.sizes[0]
+
+    def crop_own_images(site: Site) -> list[Value]:
+        b, count = site.b, site.inputs[boxes].sizes[0]
+        changes = {boxes + 1: b.FloorDiv(b.iota(count), boxes_each)}
+        if makes_images:
+            changes[3] = site.shape_vector(site.inputs[3])
+        return site.apply(changes)
+
+    lower = functools.partial(run_on_blocks, run=crop_own_images)
+    mapping = mapping.format(n="n", k="(nj)")
+    return Rule(mapping, whole="j", padding={boxes: 0}, lower=lower)
 
 
 @rule("ResizeNearestNeighbor ResizeNearestNeighborGrad")

@@ -10,13 +10,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.collectives.block import identity
+from tf_dtensor_rewrite.collectives.block import Block, identity, mask_padding
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.layouts.layout import block_size
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
 from tf_dtensor_rewrite.rules.rule import Rule, rule
 from tf_dtensor_rewrite.rules.site import Site
 from tf_dtensor_rewrite.targets.traits import traits_of
+
+BY_EXAMPLE = "_by_example"
+"""Marks an op whose indices never leave their own example. See `find_batch_indices`."""
 
 ONE_OWNER = "_one_owner"
 """Marks the mask of a lookup: at most one device gives each item. See `keep_gathered_bits`."""
@@ -60,6 +63,19 @@ def local_points(site: Site, points: Value, factors: str) -> tuple[Value, Value]
             columns[place], hit = local_indices(site, columns[place], factor, check=check)
             hits.append(hit)
     return b.Pack(columns, axis=-1), functools.reduce(b.LogicalAnd, hits)
+
+
+def points_by_example(site: Site, operand: int, factor: str) -> Value:
+    """Points whose first entry names their own example, with that counted from the block's start.
+
+    Points in the padding name the block's last example, which is padding too.
+    """
+    b, (points, layout, shape) = site.b, site.blocks[operand]
+    first_entry = b.const([1] + [0] * (shape[-1] - 1), points.dtype)
+    local = b.Sub(points, b.Mul(first_entry, site.offset(factor, points.dtype)))
+    local = mask_padding(b, Block(local, layout, shape), 0)
+    last_example = b.Mul(first_entry, points.sizes[0] - 1)
+    return mask_padding(b, Block(local, layout, shape), last_example, [0])
 
 
 def _index_type(indices: Value) -> tf.DType:
@@ -133,13 +149,18 @@ def gather_points(node: Node) -> Rule | None:
         return None
     dims, dtype = letters(table.rank), node.output.dtype
     indexed, picks = dims[:depth], LETTERS[table.rank : table.rank + points.rank - 1]
+    looked_up = indexed
+    if BY_EXAMPLE in node.attrs:
+        picks, looked_up = dims[0] + picks[1:], "_" + indexed[1:]
 
     def lower(site: Site) -> list[Value] | Value:
-        b, wanted = site.b, site.masked(1, 0)
-        if not any(factor in site.axes for factor in indexed):
+        b = site.b
+        is_by_example = BY_EXAMPLE in node.attrs
+        wanted = points_by_example(site, 1, dims[0]) if is_by_example else site.masked(1, 0)
+        if not any(factor in site.axes for factor in looked_up):
             return site.apply({1: wanted})
         wanted = _readable(site, wanted, [size or 2**31 - 1 for size in table.sizes[:depth]])
-        local, hit = local_points(site, wanted, indexed)
+        local, hit = local_points(site, wanted, looked_up)
         local = b.SelectV2(b.ExpandDims(hit, -1), local, 0)
         (items,) = site.apply({1: local}, Tindices=local.dtype)
         return _only_hits(site, items, hit, range(len(picks), items.rank))

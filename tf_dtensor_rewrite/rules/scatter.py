@@ -8,7 +8,12 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.graph.ops import op_def
-from tf_dtensor_rewrite.rules.indexing import local_indices, local_points
+from tf_dtensor_rewrite.rules.indexing import (
+    BY_EXAMPLE,
+    local_indices,
+    local_points,
+    points_by_example,
+)
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
 from tf_dtensor_rewrite.rules.rule import Rule, rule
 from tf_dtensor_rewrite.rules.site import Site
@@ -74,15 +79,24 @@ def sparse_optimizer_step(node: Node) -> Rule | None:
     )
 
 
-def _point_terms(rank: int, points: Value, updates: Value) -> tuple[str, str, str] | None:
+def _point_terms(
+    node: Node, rank: int, points: Value, updates: Value
+) -> tuple[str, str, str] | None:
     """The letters of the indexed dimensions, of the others, and of the list of updates."""
     depth = points.sizes[-1] if points.rank > 1 else None
     if depth is None or updates.rank != points.rank - 1 + rank - depth:
         return None
-    return letters(rank)[:depth], letters(rank)[depth:], LETTERS[rank : rank + points.rank - 1]
+    dims, items = letters(rank), LETTERS[rank : rank + points.rank - 1]
+    if BY_EXAMPLE in node.attrs:
+        items = dims[0] + items[1:]
+    return dims[:depth], dims[depth:], items
 
 
-def _own_points(site: Site, indexed: str, points: Value, updates: Value) -> tuple[Value, Value]:
+def _own_points(site: Site, indexed: str, operand: int, updates: Value) -> tuple[Value, Value]:
+    """The points of an operand that fall in this device's block, and their updates."""
+    points = site.masked(operand, 0)
+    if BY_EXAMPLE in site.node.attrs:
+        points, indexed = points_by_example(site, operand, indexed[0]), "_" + indexed[1:]
     if not any(factor in site.axes for factor in indexed):
         return points, updates
     local, hit = local_points(site, points, indexed)
@@ -95,15 +109,17 @@ def _own_points(site: Site, indexed: str, points: Value, updates: Value) -> tupl
     ResourceScatterNdMin ResourceScatterNdMax""")
 def scatter_points(node: Node) -> Rule | None:
     table, points, updates = node.inputs
-    if (terms := _point_terms(table.rank, points, updates)) is None:
+    if (terms := _point_terms(node, table.rank, points, updates)) is None:
         return None
     indexed, rest, items = terms
 
     def lower(site: Site) -> list[Value]:
-        local, new = _own_points(site, indexed, *site.inputs[1:])
+        local, new = _own_points(site, indexed, 1, site.inputs[2])
         return site.apply({1: local, 2: new}, Tindices=local.dtype)
 
     mapping = f"{indexed}{rest},{items}_,{items}{rest}->{indexed}{rest}"
+    if BY_EXAMPLE in node.attrs:
+        return Rule(mapping, whole=items[1:], lower=lower)
     adds = node.op in ("TensorScatterAdd", "TensorScatterSub") and table.dtype.is_numeric
     if adds and table.is_static and updates.size > 2 * table.size:
         # So many updates are cheaper to add up where they are than to gather.
@@ -119,12 +135,12 @@ def _add_densely(b: Builder, node: Node, table: Value, points: Value, updates: V
 
 @rule("ScatterNd")
 def scatter_into_zeros(node: Node) -> Rule | None:
-    if (terms := _point_terms(node.output.rank, *node.inputs[:2])) is None:
+    if (terms := _point_terms(node, node.output.rank, *node.inputs[:2])) is None:
         return None
     indexed, rest, items = terms
 
     def lower(site: Site) -> list[Value]:
-        local, new = _own_points(site, indexed, site.masked(0, 0), site.masked(1, 0, items))
+        local, new = _own_points(site, indexed, 0, site.masked(1, 0, items))
         shape = site.b.cast(site.shape_vector(site.inputs[2]), local.dtype)
         return site.apply({0: local, 1: new, 2: shape}, Tindices=local.dtype)
 
@@ -143,7 +159,7 @@ def sparse_to_dense(node: Node) -> Rule | None:
         return None
 
     def lower(site: Site) -> list[Value]:
-        local, new = _own_points(site, dims, site.inputs[0], site.inputs[2])
+        local, new = _own_points(site, dims, 0, site.inputs[2])
         shape = site.b.cast(site.shape_vector(site.inputs[1]), local.dtype)
         return site.apply({0: local, 1: shape, 2: new}, Tindices=local.dtype)
 

@@ -8,13 +8,10 @@ import functools
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Node, Value
-from tf_dtensor_rewrite.rules.indexing import local_indices
+from tf_dtensor_rewrite.rules.indexing import BY_EXAMPLE, local_indices
 from tf_dtensor_rewrite.rules.notation import letters
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
 from tf_dtensor_rewrite.rules.site import Site, run_on_blocks
-
-BY_EXAMPLE = "_by_example"
-"""Marks a segment op in which each row of the indices has its own, equal run of the segments."""
 
 
 @rule("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin")

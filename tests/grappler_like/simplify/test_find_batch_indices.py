@@ -5,11 +5,29 @@ import tensorflow as tf
 
 from tests.oracle import XY, T, compare, grad, kinds
 
+
+def points(i):
+    return tf.stack([i, i % 3], -1)
+
+
+def crop(x, i, each):
+    boxes = tf.repeat(tf.sigmoid(x[:, :4, 0]), each, 0)
+    owners = tf.repeat(tf.range(x.shape[0]), each)
+    return tf.image.crop_and_resize(x[..., None], boxes, owners, [2, 2])
+
+
 PICKS = {
     "top_k": lambda x, i: tf.math.top_k(x, 2).values,
     "gather": lambda x, i: tf.gather(x, i, batch_dims=1),
     "gather_nd": lambda x, i: tf.gather_nd(x, i[..., None], batch_dims=1),
     "pairs": lambda x, i: tf.gather_nd(x, tf.stack([tf.range(x.shape[0]), i[:, 0]], 1)),
+    "points": lambda x, i: tf.gather_nd(x, points(i), batch_dims=1),
+    "vectorized": lambda x, i: tf.vectorized_map(lambda a: tf.gather_nd(*a), (x, points(i))),
+    "update": lambda x, i: tf.tensor_scatter_nd_update(
+        x, tf.stack([tf.range(x.shape[0]), i[:, 0]], 1), x[:, 0] * 2
+    ),
+    "crop": lambda x, i: crop(x, i, 1),
+    "crops": lambda x, i: crop(x, i, 2),
 }
 
 
@@ -34,3 +52,14 @@ def test_indices_that_may_leave_their_example_still_do():
         return tf.math.unsorted_segment_sum(x, i + tf.range(8)[:, None] * 2, 16)
 
     compare(spill, T((8, 3), "x-"), T((8, 3), "x-", "int32", value=[-3, 0, -1]))
+
+
+@pytest.mark.parametrize("bins", [{}, {"minlength": 4}, {"minlength": 6, "maxlength": 6}])
+def test_each_device_counts_its_own_rows(bins, config):
+    def count(ids, weights):
+        plain = tf.math.bincount(ids, axis=-1, **bins)
+        return plain, tf.math.bincount(ids, weights, axis=-1, **bins)
+
+    program = compare(count, T((7, 9), "x-", "int32"), T((7, 9), "x-"), config=config)
+    assert kinds(program) == ([] if "maxlength" in bins else ["all_reduce"])
+    assert program.bytes_per_device < 8  # Only the largest id.

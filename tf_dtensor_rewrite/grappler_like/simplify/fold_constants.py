@@ -51,6 +51,8 @@ def fold_constants(graph: Graph) -> Graph:
             return [constant(b, value) for value in node.outputs]
         if _changes_nothing(node):
             return node.inputs[:1]
+        if limit := _limit_that_always_wins(node):
+            return [limit]
         if flattened := _flattened_for_first_item(node):
             return [b.Reshape(b.Slice(flattened, [0] * flattened.rank, [1] * flattened.rank), [1])]
         if ops.effect(node) or not node.inputs or any(value.is_handle for value in node.outputs):
@@ -85,6 +87,17 @@ def _changes_nothing(node: Node) -> bool:
     if node.op in ("Sum", "Mean"):
         return node.inputs[1].shape == (0,)
     return node.op == "Cast" and node.output.dtype == node.inputs[0].dtype
+
+
+def _limit_that_always_wins(node: Node) -> Value | None:
+    """The n of `minimum(n, maximum(n, x))`, which is how `bincount` gets a fixed number of bins."""
+    if node.op != "Minimum" or not node.output.dtype.is_integer or node.output.shape != ():
+        return None
+    limit, inner = node.inputs[0], node.inputs[1].node
+    if limit.const is None or not inner or inner.op != "Maximum":
+        return None
+    floor = inner.inputs[0].const
+    return limit if floor is not None and floor >= limit.const else None
 
 
 def _flattened_for_first_item(node: Node) -> Value | None:
