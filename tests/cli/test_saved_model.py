@@ -80,6 +80,31 @@ def test_release_frees_the_pieces(mlp, convert):
     assert not tf.raw_ops.VarIsInitializedOp(resource=handle)
 
 
+@pytest.mark.parametrize("in_cycle", [False, True])
+def test_a_dropped_model_is_freed_with_the_last_of_its_functions(mlp, convert, in_cycle):
+    path, x = str(convert(mlp, *MEGATRON)), normal(2, 6)
+
+    def load():
+        loaded = tf.saved_model.load(path)
+        loaded.itself = loaded if in_cycle else None
+        return loaded, loaded.signatures["serving_default"].captured_inputs
+
+    def count_held(handles):
+        gc.collect()
+        return sum(bool(tf.raw_ops.VarIsInitializedOp(resource=handle)) for handle in handles)
+
+    handles = load()[1]
+    assert count_held(handles) == 0
+    loaded, handles = load()
+    serve = loaded.signatures["serving_default"]
+    want = serve(x=x)
+    del loaded
+    assert count_held(handles) == len(handles) > 0
+    np.testing.assert_equal(*(tf.nest.map_structure(np.asarray, y) for y in (serve(x=x), want)))
+    del serve
+    assert count_held(handles) == 0
+
+
 def test_models_with_collective_kernels_serve_many_calls_at_once(mlp, convert):
     flags = (*MEGATRON, "--collectives=raw_ops")
     models = {

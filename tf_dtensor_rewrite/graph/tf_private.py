@@ -72,6 +72,8 @@ COLOCATION = "_class"
 """The attribute that names the ops with which an op must share its device."""
 SLICE_ASSIGN = "_strided_slice_assign"
 """The method of a variable that `v[i].assign(x)` calls."""
+DESTROY_RESOURCE = "_destroy_resource"
+"""The child of a saved resource that is called when Python collects the loaded resource."""
 
 ONEDNN_OPS = {op: f"_Mkl{op}" for op in ("MatMul", "BatchMatMulV2")}
 """oneDNN's version of each op, which takes the same operands and `ONEDNN_LABEL` besides."""
