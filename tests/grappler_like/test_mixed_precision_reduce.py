@@ -72,8 +72,19 @@ def test_groups_must_be_a_constant_table(groups, cause):
 def test_a_contraction_is_subject_to_the_pass_by_default(devices, dtype, out, kind):
     mesh = dr.Mesh.abstract({"x": devices})
     product = dr.function(lambda a, b: dr.relayout(a @ b, layout(out, mesh)))
-    specs = [dr.TensorSpec([32, 32], tf.bfloat16, layout(s, mesh)) for s in ("-x", "x-")]
+    specs = [
+        dr.TensorSpec([32, 512], tf.bfloat16, layout("-x", mesh)),
+        dr.TensorSpec([512, 32], tf.bfloat16, layout("x-", mesh)),
+    ]
     assert [(c.kind, c.dtype) for c in product.lower(*specs).collectives] == [(kind, dtype)]
+
+
+@pytest.mark.parametrize(("limit", "kind"), [(16, "reduce_scatter"), (8, "all_gather")])
+def test_the_planner_gathers_an_operand_where_a_widened_sum_would_move_more(limit, kind):
+    mesh, config = dr.Mesh.abstract({"x": 16}), dr.Config(bf16_max_group_size=limit)
+    product = dr.function(lambda a, b: dr.relayout(a @ b, layout("x-", mesh)), config=config)
+    specs = [dr.TensorSpec([32, 32], tf.bfloat16, layout(s, mesh)) for s in ("-x", "x-")]
+    assert product.lower(*specs).collectives[-1].kind == kind
 
 
 @pytest.mark.parametrize("reduce", [tf.reduce_sum, tf.reduce_mean])

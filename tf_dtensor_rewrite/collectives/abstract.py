@@ -6,7 +6,7 @@ devices that differ only along its axes, on blocks that split evenly.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,38 @@ KINDS = {
     EXCHANGE: "exchange",
 }
 """The ops that communicate. An all-scatter does not: each device keeps its own part."""
+
+_GROUP_OPS = frozenset({ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL, ALL_SCATTER})
+
+
+class Collective(NamedTuple):
+    """What a collective op does within each group of devices.
+
+    Attributes:
+        axes: A group is the devices that differ only along these.
+        join: The dimension along which the group's parts are put side by side, if any.
+        split: The dimension of which each device keeps one part, if any.
+        reduction: How the group's values are combined, if they are.
+    """
+
+    op: str
+    axes: Axes
+    join: int | None
+    split: int | None
+    reduction: str | None
+
+    @staticmethod
+    def of(node: Node) -> "Collective | None":
+        """None for any other op, and for an exchange, which has a `Routing` instead."""
+        attrs = node.attrs
+        if node.op not in _GROUP_OPS or "_axes" not in attrs:
+            return None
+        join, split, reduction = attrs.get("_join"), attrs.get("_split"), attrs.get("reduce_op")
+        return Collective(node.op, tuple(attrs["_axes"]), join, split, reduction)
+
+    def result(self, operand: Value, mesh: Mesh) -> Value:
+        """A value with the type of what each device gets."""
+        return _regrouped(operand, mesh.count(self.axes), self.join, self.split)
 
 
 def all_reduce(b: Builder, value: Value, axes: Axes, reduction: str = "Add") -> Value:

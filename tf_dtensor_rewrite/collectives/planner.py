@@ -1,4 +1,20 @@
-"""Finds the cheapest way from one layout to another: a shortest path over the collectives."""
+"""The reshard planner: finds the collectives that take a tensor from one layout to another.
+
+Layouts are the nodes of a graph, and these moves are its edges. `+x` marks a sum that is pending
+over the axis x.
+
+    all-gather       [x, -]      ->  [-, -]      the last axes of a dimension leave it
+    all-scatter      [-, -]      ->  [x, -]      each device keeps its part, and nothing is sent
+    all-to-all       [x, -]      ->  [-, x]      axes change dimension
+    all-reduce       [-, -] +x   ->  [-, -]      a pending sum is taken
+    reduce-scatter   [-, -] +x   ->  [x, -]      the same, and each device gets only its part
+    exchange         any layout  ->  the target  devices send each other ranges of indices
+
+An edge weighs as many elements as the busiest device receives, and Dijkstra's algorithm finds the
+lightest route. For example, take an 8 by 8 matrix on the mesh x=2, y=2 from `[-, -] +x` to
+`[y, x]`. An all-reduce followed by two all-scatters receives 64 elements. An all-scatter over y
+followed by a reduce-scatter over x receives 16, and is chosen.
+"""
 
 import functools
 import heapq
@@ -22,9 +38,9 @@ from tf_dtensor_rewrite.graph import Builder
 from tf_dtensor_rewrite.graph.ops import EXCHANGE
 from tf_dtensor_rewrite.layouts import Axes, Layout, Shape, block_size
 
-# Among plans that move as much, take the shortest, and a collective before an exchange: the
-# runtime's collectives know the network, and an exchange does not.
-_STEP_COST, _EXCHANGE_COST = 1e-3, 1e-2
+# These break ties between routes that move as much. The shorter route wins, and a collective wins
+# over an exchange, because the runtime's collectives know the network and an exchange does not.
+_STEP_PENALTY, _EXCHANGE_PENALTY = 1e-3, 1e-2
 
 
 class Step(NamedTuple):
@@ -58,14 +74,9 @@ def plan(source: Layout, target: Layout, shape: Shape) -> tuple[Step, ...]:
         if layout not in seen:
             seen.add(layout)
             for step in _steps(layout, target, shape):
-                toll = _EXCHANGE_COST if step.op == EXCHANGE else _STEP_COST
-                entry = (cost + step.items + toll, next(ties), step.layout, (*steps, step))
+                penalty = _EXCHANGE_PENALTY if step.op == EXCHANGE else _STEP_PENALTY
+                entry = (cost + step.items + penalty, next(ties), step.layout, (*steps, step))
                 heapq.heappush(queue, entry)
-
-
-def cost(source: Layout, target: Layout, shape: Shape) -> float:
-    """How many elements the busiest device receives in a reshard."""
-    return 0 if source == target else sum(step.items for step in plan(source, target, shape))
 
 
 def reshard(b: Builder, block: Block, target: Layout) -> Block:
@@ -84,6 +95,7 @@ def reshard(b: Builder, block: Block, target: Layout) -> Block:
 
 
 def _steps(layout: Layout, target: Layout, shape: Shape) -> Iterator[Step]:
+    """The moves that bring a layout nearer to the target."""
     mesh = layout.mesh
     items = math.prod(1 if size is None else size for size in layout.local_shape(shape))
     unsummed = tuple(axis for axis in layout.pending if axis not in target.pending)
@@ -134,6 +146,7 @@ def _nests(size: int, outer: int, inner: int) -> bool:
 
 
 def _take(b: Builder, block: Block, step: Step) -> Block:
+    """Adds one step's ops. A dimension is padded before it is split, and trimmed once joined."""
     value, layout, shape = block
     if step.op == EXCHANGE:
         return exchange(

@@ -1,7 +1,8 @@
 """Follows the buffers of a per-device program from the op that makes each to its last reader.
 
 Arguments, variables and constants stay for the whole call. Ops count in program order, and the
-regions of a loop or a branch come just before it.
+regions of a loop or a branch come just before it. A collective runs beside the ops that follow it,
+so if the schedule makes a later op wait for it, its operand counts until then.
 """
 
 import dataclasses
@@ -9,16 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.cost.totals import Devices
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.trips import regions_that_run, repeats
 from tf_dtensor_rewrite.layouts import Mesh
 
-# Ops whose result is their first operand's buffer under another name.
-_VIEWS = frozenset(
+ALIASING_OPS = frozenset(
     """Bitcast EnsureShape ExpandDims Identity Reshape Squeeze TensorListPushBack
     TensorListSetItem""".split()
 )
+"""Ops whose result is their first operand's buffer under another name."""
 
 
 class Timeline(NamedTuple):
@@ -83,6 +85,8 @@ class _Tracker:
                 pairs = zip(region.params, node.region_inputs)
                 self.holding.update((p, self.holding[v]) for p, v in pairs if v in self.holding)
                 self.follow(region)
+            for awaited in node.controls:
+                self.use(awaited.inputs if awaited.op in abstract.KINDS else [])
             self.nodes.append(node)
             self.use(node.inputs)
             self.make_outputs(node)
@@ -91,7 +95,9 @@ class _Tracker:
     def make_outputs(self, node: Node) -> None:
         if node.op == "Const":
             self.keep(node.output, node.mesh)
-        elif (node.op in _VIEWS or node.op == "ReadVariableOp") and node.inputs[0] in self.holding:
+        elif (node.op in ALIASING_OPS or node.op == "ReadVariableOp") and node.inputs[
+            0
+        ] in self.holding:
             self.holding[node.output] = self.holding[node.inputs[0]]
         else:
             for value in node.outputs:

@@ -16,7 +16,7 @@ def components(groups: Iterable[Sequence[_T]]) -> list[list[_T]]:
     parents: dict[_T, _T] = {}
 
     def root(item: _T) -> _T:
-        while parents.setdefault(item, item) is not item:
+        while parents.setdefault(item, item) != item:
             parents[item] = parents[parents[item]]
             item = parents[item]
         return item

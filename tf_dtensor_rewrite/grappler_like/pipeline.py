@@ -4,23 +4,27 @@ from collections.abc import Iterable
 
 from tf_dtensor_rewrite.collectives.backend import Backend
 from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.cost.model import CostModel, traffic_model
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.collector import collector_paused
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy
-from tf_dtensor_rewrite.grappler_like.expand import expand
 from tf_dtensor_rewrite.grappler_like.expand.compose_exchanges import compose_exchanges
+from tf_dtensor_rewrite.grappler_like.expand.expand import expand
+from tf_dtensor_rewrite.grappler_like.expand.spmd_program import SpmdProgram
 from tf_dtensor_rewrite.grappler_like.handle_cross_cluster_dependencies import (
     handle_cross_cluster_dependencies,
 )
+from tf_dtensor_rewrite.grappler_like.keep_gathered_bits import keep_gathered_bits
 from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import lower_collectives
 from tf_dtensor_rewrite.grappler_like.lower.order_collectives import order_collectives
 from tf_dtensor_rewrite.grappler_like.lower.span_processes import span_processes
 from tf_dtensor_rewrite.grappler_like.mixed_precision_reduce import mixed_precision_reduce
+from tf_dtensor_rewrite.grappler_like.plan.plan_sharding import plan_sharding
 from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import propagate_layouts
 from tf_dtensor_rewrite.grappler_like.plan.reorder_rows import reorder_rows
-from tf_dtensor_rewrite.grappler_like.schedule.bucket_reductions import bucket_reductions
 from tf_dtensor_rewrite.grappler_like.schedule.order_effects import order_effects
 from tf_dtensor_rewrite.grappler_like.schedule.regather_weights import regather_weights
+from tf_dtensor_rewrite.grappler_like.schedule.schedule import schedule
 from tf_dtensor_rewrite.grappler_like.simplify.find_batch_indices import find_batch_indices
 from tf_dtensor_rewrite.grappler_like.simplify.fold_constants import fold_constants
 from tf_dtensor_rewrite.grappler_like.simplify.forward_variables import forward_variables
@@ -53,13 +57,14 @@ PASSES: dict[str, Pass] = {
     "handle_cross_cluster_dependencies": lambda graph, job: handle_cross_cluster_dependencies(
         graph, job.mesh, whole_tensors=job.whole_tensors
     ),
-    "propagate_layouts": lambda graph, job: propagate_layouts(graph),
-    "reorder_rows": lambda graph, job: reorder_rows(graph),
-    "expand": lambda graph, job: expand(graph),
+    "propagate_layouts": lambda graph, job: propagate_layouts(graph, _cost(job)),
+    "reorder_rows": lambda graph, job: reorder_rows(graph, _cost(job)),
+    "expand": lambda graph, job: expand(plan_sharding(graph, _cost(job))).graph,
     "compose_exchanges": lambda graph, job: compose_exchanges(graph),
+    "keep_gathered_bits": lambda graph, job: keep_gathered_bits(graph),
     "regather_weights": lambda graph, job: regather_weights(graph),
-    "bucket_reductions": lambda graph, job: bucket_reductions(
-        graph, shared_memory=target_for(graph, job.config).shares_memory
+    "schedule": lambda graph, job: (
+        schedule(SpmdProgram(graph), target_for(graph, job.config)).graph
     ),
     "mixed_precision_reduce": lambda graph, job: mixed_precision_reduce(
         graph, job.config.bf16_max_group_size
@@ -78,7 +83,7 @@ PASSES: dict[str, Pass] = {
 
 VERIFY = ("verify_layouts", "verify_collectives")
 SIMPLIFY = ("inline_calls", "fold_constants", "unflatten_matmuls", "slices", "prune")
-PARTITION = (
+PREPARE = (
     *VERIFY,
     "find_batch_indices",
     "simplify_arithmetic",
@@ -86,18 +91,18 @@ PARTITION = (
     "forward_variables",
     "prune",
     "handle_cross_cluster_dependencies",
-    "propagate_layouts",
-    "reorder_rows",
+)
+PROPOSE = ("propagate_layouts", "reorder_rows")
+EXPAND = (
     "expand",
     "prune",
     "compose_exchanges",
+    "keep_gathered_bits",
     "prune",
-    "regather_weights",
-    "prune",
-    "bucket_reductions",
     "mixed_precision_reduce",
-    "check_tpu_kernels",
 )
+SCHEDULE = ("regather_weights", "schedule")
+PARTITION = (*PREPARE, *PROPOSE, *EXPAND, *SCHEDULE, "check_tpu_kernels")
 
 
 @collector_paused()
@@ -147,3 +152,7 @@ def finishing_passes(program: Graph, job: Job) -> list[str]:
 def backend_for(program: Graph, config: Config) -> Backend:
     """A fresh back end of the kind that the config and the program's devices call for."""
     return target_for(program, config).backend()
+
+
+def _cost(job: Job) -> CostModel:
+    return traffic_model(job.config.bf16_max_group_size)

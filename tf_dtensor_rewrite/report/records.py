@@ -8,12 +8,10 @@ import tensorflow as tf
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.graph import Graph, Origin, Value
 from tf_dtensor_rewrite.graph.trips import runs
-from tf_dtensor_rewrite.grappler_like.expand import FALLBACK
+from tf_dtensor_rewrite.grappler_like.expand.ops import FALLBACK
+from tf_dtensor_rewrite.grappler_like.plan.divide_op import LARGE_GATHER
 from tf_dtensor_rewrite.layouts import Axes, Layout, Shape
 from tf_dtensor_rewrite.report.units import in_bytes
-
-LARGE_GATHER = 1 << 20
-"""The bytes from which a gather for a fallback is worth a warning."""
 
 
 @dataclasses.dataclass(frozen=True)

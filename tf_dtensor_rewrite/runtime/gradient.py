@@ -33,9 +33,8 @@ _BOUNDARY = "end_of_forward_pass"
 """The name of an op that stands between the two passes. No pass moves an effect across it, since it
 counts as reaching outside the graph."""
 
-# These could make an op of the forward pass wait for one of the backward pass.
-_TYING = ("bucket_reductions", "regather_weights")
-_PASSES = [name for name in pipeline.PARTITION if name not in _TYING]
+# Scheduling could make an op of the forward pass wait for one of the backward pass.
+_PASSES = [name for name in pipeline.PARTITION if name not in pipeline.SCHEDULE]
 
 
 def is_watched(sources: Iterable[Any], variables: Iterable[tf.Variable]) -> bool:

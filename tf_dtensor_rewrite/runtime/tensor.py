@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import LayoutError
 from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite.grappler_like.plan.decisions import SearchedLayout
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.runtime import blocks
 
@@ -18,7 +19,7 @@ from tf_dtensor_rewrite.runtime import blocks
 class TensorSpec:
     """The shape, dtype and layout of a sharded tensor. Stands for an argument in `lower`."""
 
-    __slots__ = ("dtype", "key", "layout", "shape")
+    __slots__ = ("_text", "dtype", "key", "layout", "shape")
 
     def __init__(self, shape: Any, dtype: Any, layout: Layout) -> None:
         self.shape, self.dtype = tf.TensorShape(shape), tf.as_dtype(dtype)
@@ -29,13 +30,17 @@ class TensorSpec:
         if any(axes and size is None for axes, size in zip(self.layout.dims, self.shape)):
             raise LayoutError(f"A sharded dimension needs a size, but the shape is {self.shape}.")
         # A string is the quickest thing to hash and compare, and a call does so for each argument.
-        self.key = sys.intern(f"{self.dtype.name}{self.shape}{self.layout.to_string()}")
+        self.key = self._text = sys.intern(
+            f"{self.dtype.name}{self.shape}{self.layout.to_string()}"
+        )
+        if isinstance(self.layout, SearchedLayout):  # It calls for another program.
+            self.key = sys.intern(f"{self._text} {id(self.layout.decisions)}")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, TensorSpec) and self.key == other.key
+        return isinstance(other, TensorSpec) and self._text == other._text
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return hash(self._text)
 
     def __repr__(self) -> str:
         return f"TensorSpec({self.shape}, {self.dtype.name}, {self.layout})"

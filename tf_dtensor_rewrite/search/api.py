@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.cost.hardware import Hardware
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 from tf_dtensor_rewrite.runtime.arguments import Arguments
@@ -16,7 +17,6 @@ from tf_dtensor_rewrite.runtime.nests import is_composite
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
 from tf_dtensor_rewrite.runtime.tracing import Trace, VariablePieces, trace
 from tf_dtensor_rewrite.search.candidates import checked_options, search
-from tf_dtensor_rewrite.search.hardware import Hardware
 from tf_dtensor_rewrite.search.plan import Plan, variable_name
 
 

@@ -7,24 +7,21 @@ import numbers
 from collections.abc import Collection, Mapping
 
 from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.cost.hardware import Hardware
 from tf_dtensor_rewrite.errors import LayoutError
 from tf_dtensor_rewrite.graph import Graph, Value
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 from tf_dtensor_rewrite.report.units import in_bytes
-from tf_dtensor_rewrite.search.hardware import Hardware
 from tf_dtensor_rewrite.search.judge import Judge, Verdict, with_layouts
 from tf_dtensor_rewrite.search.plan import Plan
-from tf_dtensor_rewrite.search.polish import polish
 from tf_dtensor_rewrite.search.prices import Prices
 from tf_dtensor_rewrite.search.problem import state_problem
+from tf_dtensor_rewrite.search.roles import find_batch, find_state
 from tf_dtensor_rewrite.search.sharing import share_layers
 from tf_dtensor_rewrite.search.solver import Solver, Terms
-from tf_dtensor_rewrite.search.state import find_state
-from tf_dtensor_rewrite.search.uniform import find_batch, uniform_layouts
-
-_PREPARE = pipeline.PARTITION[: pipeline.PARTITION.index("propagate_layouts")]
+from tf_dtensor_rewrite.search.uniform import uniform_layouts
 
 _PRICE_RANGE = (-3.0, 3.0)
 """Powers of ten: how many times the step's own time the whole memory limit may be worth."""
@@ -55,42 +52,43 @@ def search(
     graph, free = _open_params(graph, free, mesh)
     params = {index: graph.params[index] for index in free.values()}
     judge = Judge(graph, mesh, limit, hardware, config, free, find_state(graph))
-    batch = find_batch(params, judge.state)
+    inputs = [i for i, value in params.items() if i not in judge.state and not value.is_resource]
+    batch = find_batch(graph, inputs)
     is_small = sum(1 for _ in graph.walk()) <= _SMALL_GRAPH
     uniform = uniform_layouts(params, batch, mesh, config)
     for layouts in itertools.islice(uniform, 2):
-        judge.consider(layouts)
+        judge.consider_layouts(layouts)
     if params:
         _consider_solutions(judge, batch, thorough=is_small)
     for layouts in uniform:
         if is_small or not (judge.best and judge.fits(judge.best[0])):
-            judge.consider(layouts)
+            judge.consider_layouts(layouts)
     if judge.best is None:
-        judge.consider({i: Layout.replicated(mesh, value.rank) for i, value in params.items()})
-    if is_small:
-        polish(judge, params)
+        judge.consider_layouts(
+            {i: Layout.replicated(mesh, value.rank) for i, value in params.items()}
+        )
+    elif judge.best[0].solution:
+        judge.consider_layouts(judge.best[0].layouts)
     return _plan(judge)
 
 
 def _consider_solutions(judge: Judge, batch: Collection[int], *, thorough: bool) -> None:
     """Solves with set roles for the axes, then freely, then with a price on memory if need be."""
     mesh, config = judge.mesh, judge.config
-    prepared = pipeline.run(judge.graph.copy(), _PREPARE, pipeline.Job(config, mesh))
+    prepared = pipeline.run(judge.graph.copy(), pipeline.PREPARE, pipeline.Job(config, mesh))
     problem = share_layers(state_problem(prepared, mesh, judge.free, judge.state))
     solver = Solver(problem, Prices(mesh, judge.hardware, config), batch)
 
     def solve(terms: Terms) -> Verdict | None:
-        layouts = solver.solve(terms)
-        return judge.consider({index: layouts[index] for index in judge.free.values()})
+        return judge.consider_solution(solver.solve(terms))
 
-    toll = judge.best[0].seconds if judge.best else 0
     axes = [index for index, size in enumerate(mesh.axes.values()) if size > 1]
     for first in range(len(axes)):
         order = axes[first:] + axes[:first]
         # Giving all of several axes to the weights is by far the slowest program to solve.
         fewest_data_axes = 0 if not first and (thorough or len(axes) == 1) else 1
         for count in range(fewest_data_axes, len(order)):
-            solve(Terms(order, data_axes=order[:count], toll=toll))
+            solve(Terms(order, data_axes=order[:count]))
         fastest = solve(Terms(order)) if thorough or not first else None
         if fastest is None or judge.fits(fastest):
             continue

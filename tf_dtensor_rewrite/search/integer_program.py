@@ -32,10 +32,19 @@ def minimise(singles: Sequence[np.ndarray], doubles: Tables) -> list[int]:
         for decision in easy:
             folded.append((decision, *_fold(decision, own, links)))
     picks = _solve(own, links) if own else {}
+    for (
+        decision,
+        costs,
+    ) in own.items():  # The solver stops near the optimum, and ignores tiny costs.
+        picks[decision] = _best_option(costs, links[decision], picks)
     for decision, costs, around in reversed(folded):
-        given = [table[:, picks[other]] for other, table in around.items()]
-        picks[decision] = int(np.argmin(sum(given, costs)))
+        picks[decision] = _best_option(costs, around, picks)
     return [picks[decision] for decision in range(len(singles))]
+
+
+def _best_option(costs: np.ndarray, around: dict[int, np.ndarray], picks: dict[int, int]) -> int:
+    """The cheapest option of one decision, given the picks of its neighbours."""
+    return int(np.argmin(sum((table[:, picks[other]] for other, table in around.items()), costs)))
 
 
 def _link(links: _Links, first: int, second: int, table: np.ndarray) -> None:

@@ -1,44 +1,48 @@
-"""Lowers proposed layouts with the whole pipeline, and keeps the best plan so far."""
+"""Lowers candidates with the whole pipeline, and keeps the best program so far."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.cost.hardware import Hardware
 from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.exporter import export_graph
 from tf_dtensor_rewrite.grappler_like import pipeline
+from tf_dtensor_rewrite.grappler_like.plan.decisions import SearchedLayout
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 from tf_dtensor_rewrite.report import Program
-from tf_dtensor_rewrite.search.hardware import Hardware
+from tf_dtensor_rewrite.search.solver import Solution
 
 _SETTLING_ROUNDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """What some layouts cost.
+    """What a candidate costs once it is lowered.
 
     Attributes:
         layouts: By the parameters' indices.
         drifts: The state that comes back in another layout, with that layout.
+        solution: The solver's whole plan, or None if the rest follows by propagation.
     """
 
     layouts: Mapping[int, Layout]
     seconds: float
     peak_bytes: int
     drifts: Mapping[int, Layout]
+    solution: Solution | None
 
 
 @dataclasses.dataclass
 class Judge:
-    """Compares layouts for the parameters of one simplified graph.
+    """Compares candidates for one simplified graph.
 
     Attributes:
         free: For each parameter whose layout is open, the one that decides it.
         state: For each parameter that comes back as a result, the index of that result.
-        verdicts: All so far, with None for layouts that the pipeline refused.
+        verdicts: All so far, with None for candidates that the pipeline refused.
         best: The fastest plan that fits, or failing that the smallest.
     """
 
@@ -49,30 +53,44 @@ class Judge:
     config: Config
     free: Mapping[int, int]
     state: Mapping[int, int]
-    verdicts: dict[tuple[Layout, ...], Verdict | None] = dataclasses.field(default_factory=dict)
+    verdicts: dict[Hashable, Verdict | None] = dataclasses.field(default_factory=dict)
     best: tuple[Verdict, Program] | None = None
     refusal: ValueError | None = None
 
-    def consider(self, layouts: Mapping[int, Layout]) -> Verdict | None:
-        """Judges the layouts. State that drifts is tried again as it would lie in the next call."""
+    def consider_layouts(self, layouts: Mapping[int, Layout]) -> Verdict | None:
+        """Judges what propagation makes of the parameters' layouts.
+
+        State that drifts into another layout is tried again as it would lie in the next call.
+        """
         for _ in range(_SETTLING_ROUNDS):
             if (key := tuple(layouts.values())) not in self.verdicts:
-                self.verdicts[key] = self._judge(layouts)
+                self.verdicts[key] = self._judge(layouts, None)
             if (verdict := self.verdicts[key]) is None or not verdict.drifts:
                 break
             layouts = {**layouts, **verdict.drifts}
         return verdict
 
+    def consider_solution(self, solution: Solution) -> Verdict | None:
+        """Judges a whole plan."""
+        if solution.decisions not in self.verdicts:
+            layouts = {index: solution.params[index] for index in self.free.values()}
+            self.verdicts[solution.decisions] = self._judge(layouts, solution)
+        return self.verdicts[solution.decisions]
+
     def fits(self, verdict: Verdict | None) -> bool:
         return verdict is not None and verdict.peak_bytes <= self.memory_limit
 
-    def rank(self, verdict: Verdict) -> tuple[float, ...]:
+    def _rank(self, verdict: Verdict) -> tuple[float, ...]:
+        """In a tie, layouts that need no decisions win: they can be saved, and edited by hand."""
         excess = max(verdict.peak_bytes - self.memory_limit, 0)
-        # Sums of the same times in another order must count as a tie.
-        return excess, bool(verdict.drifts), float(f"{verdict.seconds:.9e}")
+        seconds = float(f"{verdict.seconds:.9e}")  # The same times, added in another order, tie.
+        return excess, bool(verdict.drifts), seconds, verdict.solution is not None
 
-    def _judge(self, layouts: Mapping[int, Layout]) -> Verdict | None:
-        graph = with_layouts(self.graph, {i: layouts[leader] for i, leader in self.free.items()})
+    def _judge(self, layouts: Mapping[int, Layout], solution: Solution | None) -> Verdict | None:
+        given = layouts
+        if solution:
+            given = {i: SearchedLayout(layout, solution.decisions) for i, layout in layouts.items()}
+        graph = with_layouts(self.graph, {i: given[leader] for i, leader in self.free.items()})
         shapes = [value.shape for value in graph.params + graph.results]
         try:
             graph = pipeline.partition(graph, self.mesh, self.config)
@@ -83,8 +101,8 @@ class Judge:
         ends = {i: graph.results[result].layout for i, result in self.state.items() if i in layouts}
         drifts = {i: k for i, k in ends.items() if k and k.mesh == self.mesh and k != layouts[i]}
         seconds = self.hardware.seconds(program)
-        verdict = Verdict(layouts, seconds, program.peak_bytes_per_device, drifts)
-        if self.best is None or self.rank(verdict) < self.rank(self.best[0]):
+        verdict = Verdict(layouts, seconds, program.peak_bytes_per_device, drifts, solution)
+        if self.best is None or self._rank(verdict) < self._rank(self.best[0]):
             self.best = verdict, program
         return verdict
 

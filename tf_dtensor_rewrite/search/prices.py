@@ -1,129 +1,132 @@
-"""What each decision may be, and what it then costs, by the pipeline's own rules and planner."""
+"""What each decision may be, and what it then costs, by the pipeline's own rules and cost model."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 
-from tf_dtensor_rewrite.collectives import planner
 from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.cost.hardware import Hardware
+from tf_dtensor_rewrite.cost.model import CostModel
 from tf_dtensor_rewrite.cost.totals import Devices
-from tf_dtensor_rewrite.graph import Graph, Node, Value
-from tf_dtensor_rewrite.grappler_like.expand.by_rule import expand_by_rule
-from tf_dtensor_rewrite.grappler_like.expand.scope import Placed, Scope, local_value
-from tf_dtensor_rewrite.grappler_like.expand.whole import expand_on_whole_tensors
-from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
-from tf_dtensor_rewrite.rules.assignment import Assignment, Port, assign, choose
-from tf_dtensor_rewrite.search.hardware import Hardware
-from tf_dtensor_rewrite.search.problem import Cost, Hold, Move, Stage
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
+from tf_dtensor_rewrite.grappler_like.expand.expand import expand_steps
+from tf_dtensor_rewrite.grappler_like.expand.ops import local_value
+from tf_dtensor_rewrite.grappler_like.mixed_precision_reduce import mixed_precision_reduce
+from tf_dtensor_rewrite.grappler_like.plan.assignment import Assignment, Port, assign, choose
+from tf_dtensor_rewrite.grappler_like.plan.decisions import Decision
+from tf_dtensor_rewrite.grappler_like.plan.plan_sharding import plan_as_decided
+from tf_dtensor_rewrite.layouts import Axes, Mesh
+from tf_dtensor_rewrite.search.problem import Cost, Hold, Move, Subject
 from tf_dtensor_rewrite.search.uniform import can_split
 
-Choice = tuple[str, ...]
+Option = tuple[str, ...]
 """For each mesh axis, the factor that it shards; or `UNUSED`, or `PENDING` for a sum not taken."""
 
 UNUSED, PENDING = "", "+"
-
-_Layouts = tuple[Layout, ...]
 
 
 class Prices:
     """Remembers its answers, which every layer and every run of the solver asks for again."""
 
     def __init__(self, mesh: Mesh, hardware: Hardware, config: Config) -> None:
-        self.mesh, self._hardware, self._config = mesh, hardware, config
-        self._devices = Devices([mesh])
+        self.mesh, self._config = mesh, config
+        self._model, self._devices = (
+            CostModel(hardware, config.bf16_max_group_size),
+            Devices([mesh]),
+        )
         self.options = functools.cache(self._options)
-        self.layouts = functools.cache(self._layouts)
-        self.reshard_seconds = functools.cache(self._reshard_seconds)
+        self.assignment = functools.cache(self._assignment)
+        self._reshard_seconds = functools.cache(self._model.reshard_seconds)
         self._op_seconds = functools.cache(self._expanded_seconds)
 
-    def of(self, cost: Cost, first: Choice, last: Choice, toll: float) -> float:
-        """Seconds, or bytes for a Hold, given the choices of the cost's first and last decision.
-
-        Args:
-            toll: Seconds added to a move that does more than take a sum.
-        """
+    def of(self, cost: Cost, first: Option, last: Option) -> float:
+        """Seconds, or bytes for a Hold, given the options of the cost's first and last decision."""
         if isinstance(cost, Move):
-            source = self.layouts(cost.source, first).results[cost.result]
-            target = self.layouts(cost.target, last).operands[cost.operand]
-            is_tolled = source.dims != target.dims and not cost.source.pinned
-            seconds = self.reshard_seconds(source, target, cost.shape, cost.item_size)
-            return seconds + toll * is_tolled
-        _, operands, results = self.layouts(cost.stage, first)
+            source = self.assignment(cost.source, first).results[cost.result]
+            target = self.assignment(cost.target, last).operands[cost.operand]
+            return self._reshard_seconds(source, target, cost.shape, cost.dtype)
+        axes, _, results = self.assignment(cost.subject, first)
         if isinstance(cost, Hold):
             block = results[cost.result].local_shape(cost.shape)
             return math.prod([size or 1 for size in block]) * cost.item_size
-        return self._op_seconds(cost.stage.node, operands, results)
+        return self._op_seconds(cost.subject, tuple(axes.items()))
 
-    def _options(self, stage: Stage, choice: Choice, axis: int) -> tuple[Choice, ...]:
-        """The choices that differ from one only in what they do with an axis."""
-        sizes = {} if stage.pinned else stage.factors.sizes
-        minor = "".join(dim[1:] for dim in stage.factors.compounds)
-        uses = [UNUSED, *(f for f in sizes if f not in minor), *[PENDING] * stage.may_pend]
-        choices = [(*choice[:axis], use, *choice[axis + 1 :]) for use in uses]
+    def _options(self, subject: Subject, option: Option, axis: int) -> tuple[Option, ...]:
+        """The options that differ from one only in what they do with an axis."""
+        sizes = {} if subject.pinned else subject.factors.sizes
+        minor = "".join(dim[1:] for dim in subject.factors.compounds)
+        uses = [UNUSED, *(factor for factor in sizes if factor not in minor)]
+        if subject.may_pend:
+            uses.append(PENDING)
+        options = [(*option[:axis], use, *option[axis + 1 :]) for use in uses]
         return tuple(
             each
-            for use, each in zip(uses, choices)
+            for use, each in zip(uses, options)
             if use not in sizes
             or can_split(sizes[use], self.mesh, self._axes(each)[use], self._config)
         )
 
-    def _axes(self, choice: Choice) -> dict[str, Axes]:
+    def _axes(self, option: Option) -> dict[str, Axes]:
         axes: dict[str, Axes] = {}
-        for axis, use in zip(self.mesh.axes, choice):
+        for axis, use in zip(self.mesh.axes, option):
             if use != UNUSED:
                 axes[use] = (*axes.get(use, ()), axis)
         return axes
 
-    def _layouts(self, stage: Stage, choice: Choice) -> Assignment:
-        if stage.pinned:
-            return Assignment({}, (stage.pinned,), (stage.pinned,))
-        if stage.follows:
-            found, pending = self._following(stage, choice)
+    def _assignment(self, subject: Subject, option: Option) -> Assignment:
+        """The layouts of a subject's operands and results, with their pending sums."""
+        if subject.pinned:
+            return Assignment({}, (subject.pinned,), (subject.pinned,))
+        if subject.follows:
+            found, passing = self._following(subject, option)
         else:
-            axes = self._axes(choice)
-            found, pending = assign(stage.factors, self.mesh, axes), axes.get(PENDING, ())
-        linear, sums = (stage.rule.linear, stage.rule.reduction) if stage.rule else ((0,), "Add")
-        operands = [v.with_pending(pending * (i in linear)) for i, v in enumerate(found.operands)]
-        results = [v.with_pending(v.pending * (sums == "Add") + pending) for v in found.results]
-        return Assignment(found.axes, tuple(operands), tuple(results))
+            axes = self._axes(option)
+            passing = axes.pop(PENDING, ())
+            found = assign(subject.factors, self.mesh, axes)
+        linear = subject.rule.linear if subject.rule else (0,)
+        leaves_sums = subject.rule is None or subject.rule.reduction == "Add"
+        operands = tuple(
+            layout.with_pending(passing if index in linear else ())
+            for index, layout in enumerate(found.operands)
+        )
+        results = tuple(
+            layout.with_pending(layout.pending + passing if leaves_sums else passing)
+            for layout in found.results
+        )
+        return Assignment(found.axes, operands, results)
 
-    def _following(self, stage: Stage, choice: Choice) -> tuple[Assignment, Axes]:
+    def _following(self, subject: Subject, option: Option) -> tuple[Assignment, Axes]:
         """The assignment of an op that follows an operand, and the sums that it passes on."""
-        assert stage.node and stage.follows
-        leader, result, operand = stage.follows
-        layout = self.layouts(leader, choice).results[result]
-        ports = [Port.of(value, None) for value in stage.node.inputs]
+        assert subject.node and subject.follows
+        leader, result, operand = subject.follows
+        layout = self.assignment(leader, option).results[result]
+        ports = [Port.of(value, None) for value in subject.node.inputs]
         ports[operand] = ports[operand]._replace(layout=layout.with_pending(()), is_handle=False)
-        found = choose(stage.factors, self.mesh, tuple(ports), ())
+        found = choose(subject.factors, self.mesh, tuple(ports), (), self._model)
         assert found is not None
-        return found, layout.pending * stage.may_pend
+        return found, layout.pending if subject.may_pend else ()
 
-    def _reshard_seconds(self, source: Layout, target: Layout, shape: Shape, size: int) -> float:
-        steps = planner.plan(source, target, shape) if source != target else ()
-        return sum(
-            self._hardware.transfer_seconds(self.mesh, step.axes or source.axes, step.items * size)
-            for step in steps
-        )
-
-    def _expanded_seconds(self, node: Node, operands: _Layouts, results: _Layouts) -> float:
+    def _expanded_seconds(self, subject: Subject, axes: tuple[tuple[str, Axes], ...]) -> float:
         """Expands the op alone, which shows its halos and its own collectives too."""
-        inputs, outputs = (
-            [dataclasses.replace(v, layout=k.with_pending(())) for v, k in zip(values, layouts)]
-            for values, layouts in ((node.inputs, operands), (node.outputs, results))
-        )
-        alone = Graph(inputs, [dataclasses.replace(node, inputs=inputs, outputs=outputs)])
-        scope = Scope(alone, _expand)
-        scope.inline(list(map(_block, inputs)))
-        return self._hardware.graph_seconds(Graph(nodes=scope.b.nodes), self._devices)
+        node, assignment = subject.node, assign(subject.factors, self.mesh, dict(axes))
+        assert node is not None
+        inputs = [
+            dataclasses.replace(v, layout=k) for v, k in zip(node.inputs, assignment.operands)
+        ]
+        outputs = [
+            dataclasses.replace(value, layout=layout.with_pending(()))
+            for value, layout in zip(node.outputs, assignment.results)
+        ]
+        alone: Node = dataclasses.replace(node, inputs=inputs, outputs=outputs)
+        decisions = {alone: Decision(assignment.axes, (), ())}
+        b = Builder()
+        plan = plan_as_decided(Graph(inputs, [alone]), self._model, decisions)
+        expand_steps(b, plan, list(map(_block, inputs)))
+        program = mixed_precision_reduce(Graph(nodes=b.nodes), self._config.bf16_max_group_size)
+        return self._model.hardware.graph_seconds(program, self._devices)
 
 
-def _block(value: Value) -> Placed:
+def _block(value: Value) -> Value:
     """A whole operand keeps its constant, from which the shapes of blocks may follow."""
     is_sharded = value.layout and value.layout.axes
-    return Placed(local_value(value, value.layout) if is_sharded else value, value.layout)
-
-
-def _expand(scope: Scope, node: Node) -> Sequence[Placed]:
-    by_rule = expand_by_rule(scope, node)
-    return expand_on_whole_tensors(scope, node) if by_rule is None else by_rule
+    return local_value(value, value.layout) if is_sharded else value

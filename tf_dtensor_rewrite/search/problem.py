@@ -1,8 +1,11 @@
 """States the choice of layouts as decisions, and costs that each depend on one or two of them.
 
-    h = MatMul(x, w); y = Tanh(h)      ->      decisions: x, w, the MatMul, where h is summed to
+    h = MatMul(x, w); y = Tanh(h)
 
-An op follows an operand that has all its factors, as the Tanh does, and adds no decision.
+has four decisions: the layouts of x and of w, the axes of the MatMul's factors, and the layout in
+which h rests, since it may be a partial sum. The Tanh adds none: an op follows an operand that has
+all its factors. The costs are the work of both ops, a move from each of x, w and h to whatever
+takes it next, and the memory of each value.
 """
 
 from __future__ import annotations
@@ -12,26 +15,28 @@ import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+import tensorflow as tf
+
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES, pinned_layout
 from tf_dtensor_rewrite.graph.containers import is_container_op
 from tf_dtensor_rewrite.graph.ir import LOOPS, item_size
 from tf_dtensor_rewrite.graph.trips import repeats
+from tf_dtensor_rewrite.grappler_like.plan.assignment import applicable_rule
 from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted
-from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import applicable_rule
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.rules import Rule
 from tf_dtensor_rewrite.rules.notation import Factors, bind
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Stage:
-    """An op or a tensor at rest, whose layouts follow from one decision. Layers share stages.
+class Subject:
+    """What is divided: an op, or a tensor at rest. Ops that are alike share one subject.
 
     Attributes:
         node: None for a tensor at rest: a parameter, a loop's carry, a sum that is to be taken.
         pinned: The layout of such a tensor, if it is not open to choice.
-        follows: The stage and the result of it that this one follows, and as which operand.
+        follows: The subject and the result of it that this one follows, and as which operand.
         may_pend: Whether a tensor at rest may stay a pending sum, or an op passes one on.
     """
 
@@ -39,31 +44,31 @@ class Stage:
     node: Node | None = None
     rule: Rule | None = None
     pinned: Layout | None = None
-    follows: tuple[Stage, int, int] | None = None
+    follows: tuple[Subject, int, int] | None = None
     may_pend: bool = False
 
 
 class Work(NamedTuple):
     """The time of an op on its blocks."""
 
-    stage: Stage
+    subject: Subject
 
 
 class Move(NamedTuple):
-    """The time of a reshard from a result of one stage to an operand of another."""
+    """The time of a reshard from a result of one subject to an operand of another."""
 
-    source: Stage
+    source: Subject
     result: int
-    target: Stage
+    target: Subject
     operand: int
     shape: Shape
-    item_size: int
+    dtype: tf.DType
 
 
 class Hold(NamedTuple):
     """The memory of a result."""
 
-    stage: Stage
+    subject: Subject
     result: int
     shape: Shape
     item_size: int
@@ -72,19 +77,33 @@ class Hold(NamedTuple):
 Cost = Work | Move | Hold
 
 
+class Source(NamedTuple):
+    """What a value's layout follows from: a result of a subject, under one decision."""
+
+    decision: int
+    subject: Subject
+    result: int = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """What the solver minimises.
 
     Attributes:
-        decisions: For each, the stage whose factors are to be given axes.
+        decisions: For each, the subject whose factors are to be given axes.
         costs: How much each cost counts, with the decisions on which it depends.
-        params: The decision of each parameter of the graph.
+        graph: The graph whose problem it is.
+        ops: For each op that can be divided, what its assignment follows from.
+        values: For each value, what its layout follows from once it is at rest.
+        results: The same for each result of the graph, as it is returned.
     """
 
-    decisions: Sequence[Stage]
+    decisions: Sequence[Subject]
     costs: Mapping[tuple[Cost, tuple[int, ...]], float]
-    params: Sequence[int]
+    graph: Graph
+    ops: Mapping[Node, Source]
+    values: Mapping[Value, Source]
+    results: Sequence[Source]
 
 
 def state_problem(
@@ -100,35 +119,32 @@ def state_problem(
     for index, param in enumerate(graph.params):
         if free.get(index, index) == index:
             pinned = None if index in free else reader.on_mesh(param.layout, param)
-            reader.origins[param] = reader.at_rest(param, pinned)
+            reader.sources[param] = reader.at_rest(param, pinned)
     for index, leader in free.items():
-        reader.origins[graph.params[index]] = reader.origins[graph.params[leader]]
+        reader.sources[graph.params[index]] = reader.sources[graph.params[leader]]
         reader.hold(graph.params[index], 1)
     reader.read(graph, 1)
     returned = {result: graph.params[param] for param, result in state.items()}
-    for index, value in enumerate(graph.results):
-        home = reader.origins[returned[index]] if index in returned else reader.at_rest(value)
-        reader.move(value, home, 0, 1)
-    params = [reader.origins[param].decision for param in graph.params]
-    return Problem(reader.decisions, reader.costs, params)
-
-
-class _Origin(NamedTuple):
-    """What a value's layout follows from."""
-
-    decision: int
-    stage: Stage
-    result: int = 0
+    results = [
+        reader.sources[returned[index]] if index in returned else reader.at_rest(value)
+        for index, value in enumerate(graph.results)
+    ]
+    for value, result in zip(graph.results, results):
+        reader.move(value, result, 0, 1)
+    return Problem(reader.decisions, reader.costs, graph, reader.ops, reader.sources, results)
 
 
 class _Reader:
+    """Goes through a graph, and notes its decisions and their costs."""
+
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        self.decisions: list[Stage] = []
+        self.decisions: list[Subject] = []
         self.costs: dict[tuple[Cost, tuple[int, ...]], float] = collections.defaultdict(float)
-        self.origins: dict[Value, _Origin] = {}
-        self._stages: dict[Hashable, Stage] = {}
-        self._pins: dict[Stage, _Origin] = {}
+        self.sources: dict[Value, Source] = {}
+        self.ops: dict[Node, Source] = {}
+        self._subjects: dict[Hashable, Subject] = {}
+        self._pins: dict[Subject, Source] = {}
         self._examples: dict[Hashable, Node] = {}
         self._depths: dict[Value, int] = collections.defaultdict(int)
 
@@ -142,83 +158,86 @@ class _Reader:
             elif node.op in ANNOTATIONS:
                 self._read_annotation(node, times)
             elif is_container_op(node.op, node.inputs):
-                self.origins.update((value, self.at_rest(value)) for value in node.outputs)
+                self.sources.update((value, self.at_rest(value)) for value in node.outputs)
             elif node.mesh == self.mesh and (found := applicable_rule(node)) and found[1].sizes:
                 self._read_op(node, *found, uses, times)
             else:
                 for value in node.inputs:
                     self.move(value, self._whole(value), 0, times)
-                self.origins.update((value, self._whole(value)) for value in node.outputs)
+                self.sources.update((value, self._whole(value)) for value in node.outputs)
             depth = 1 + max((self._depths[value] for value in node.inputs), default=0)
             for value in node.outputs:
                 # The peak moves with the layouts, so a value counts for as long as it lives.
                 self.hold(value, (last.get(value, place) - place + 1) / (len(graph.nodes) + 1))
                 self._depths[value] = depth
 
-    def at_rest(
-        self, value: Value, pinned: Layout | None = None, may_pend: bool = False
-    ) -> _Origin:
+    def at_rest(self, value: Value, pinned: Layout | None = None, may_pend: bool = False) -> Source:
         """A new decision on the layout of a tensor like this one."""
         factors = bind("...->...", "", (value.sizes,), (value.sizes,))
         assert factors is not None
-        stage = self._stage(Stage(factors, pinned=pinned, may_pend=may_pend))
+        subject = self._subject(Subject(factors, pinned=pinned, may_pend=may_pend))
         if pinned is None:
-            return self._decide(stage)
-        if stage not in self._pins:
-            self._pins[stage] = self._decide(stage)
-        return self._pins[stage]
+            return self._decide(subject)
+        if subject not in self._pins:
+            self._pins[subject] = self._decide(subject)
+        return self._pins[subject]
 
     def on_mesh(self, layout: Layout | None, value: Value) -> Layout:
         """What lies elsewhere counts as whole."""
         is_here = layout and layout.mesh == self.mesh
         return fitted(layout if layout and is_here else Layout.replicated(self.mesh, 0), value)
 
-    def move(self, value: Value, target: _Origin, operand: int, times: int) -> None:
-        source = self.origins[value]
-        made = source.stage.factors.results[source.result]
-        is_ranked = len(made) == len(target.stage.factors.operands[operand]) == value.rank
+    def move(self, value: Value, target: Source, operand: int, times: int) -> None:
+        source = self.sources[value]
+        made = source.subject.factors.results[source.result]
+        is_ranked = len(made) == len(target.subject.factors.operands[operand]) == value.rank
         if is_ranked and value.size > 1 and value.const is None:
-            size = item_size(value.content or value.dtype)
-            move = Move(source.stage, source.result, target.stage, operand, value.sizes, size)
+            dtype = value.content or value.dtype
+            move = Move(source.subject, source.result, target.subject, operand, value.sizes, dtype)
             self.costs[move, (source.decision, target.decision)] += times
 
     def hold(self, value: Value, share: float) -> None:
-        decision, stage, result = self.origins[value]
-        if value.size > 1 and not stage.pinned and len(stage.factors.results[result]) == value.rank:
+        decision, subject, result = self.sources[value]
+        if (
+            value.size > 1
+            and not subject.pinned
+            and len(subject.factors.results[result]) == value.rank
+        ):
             size = item_size(value.content or value.dtype)
-            self.costs[Hold(stage, result, value.sizes, size), (decision,)] += share
+            self.costs[Hold(subject, result, value.sizes, size), (decision,)] += share
 
-    def _whole(self, value: Value) -> _Origin:
+    def _whole(self, value: Value) -> Source:
         return self.at_rest(value, Layout.replicated(self.mesh, value.rank))
 
-    def _stage(self, stage: Stage) -> Stage:
-        key = stage.factors, stage.node, stage.pinned, stage.follows, stage.may_pend
-        return self._stages.setdefault(key, stage)
+    def _subject(self, subject: Subject) -> Subject:
+        key = subject.factors, subject.node, subject.pinned, subject.follows, subject.may_pend
+        return self._subjects.setdefault(key, subject)
 
-    def _decide(self, stage: Stage) -> _Origin:
-        self.decisions.append(stage)
-        return _Origin(len(self.decisions) - 1, stage)
+    def _decide(self, subject: Subject) -> Source:
+        self.decisions.append(subject)
+        return Source(len(self.decisions) - 1, subject)
 
     def _read_op(
         self, node: Node, rule: Rule, factors: Factors, uses: Mapping[Value, int], times: int
     ) -> None:
-        stage = Stage(factors, self._examples.setdefault(_signature(node), node), rule)
+        subject = Subject(factors, self._examples.setdefault(_signature(node), node), rule)
         if (operand := self._followed(node, factors)) is None:
-            op = self._decide(self._stage(stage))
+            op = self._decide(self._subject(subject))
         else:
-            leader = self.origins[node.inputs[operand]]
+            leader = self.sources[node.inputs[operand]]
             terms = [node.inputs[index] for index in rule.linear]
-            sums = [v for v in terms if uses[v] == 1 and self.origins[v].stage.may_pend]
+            sums = [v for v in terms if uses[v] == 1 and self.sources[v].subject.may_pend]
             passes = node.inputs[operand] in sums and len(sums) >= min(2, len(terms))
-            follows = leader.stage, leader.result, operand
-            stage = dataclasses.replace(stage, follows=follows, may_pend=passes)
-            op = _Origin(leader.decision, self._stage(stage))
-        self.costs[Work(op.stage), (op.decision,)] += times
+            follows = leader.subject, leader.result, operand
+            subject = dataclasses.replace(subject, follows=follows, may_pend=passes)
+            op = Source(leader.decision, self._subject(subject))
+        self.ops[node] = op
+        self.costs[Work(op.subject), (op.decision,)] += times
         for index, value in enumerate(node.inputs):
             self.move(value, op, index, times)
         for index, value in enumerate(node.outputs):
-            self.origins[value] = op._replace(result=index)
-            if stage.may_pend or (factors.reduced[index] and rule.reduction == "Add"):
+            self.sources[value] = op._replace(result=index)
+            if subject.may_pend or (factors.reduced[index] and rule.reduction == "Add"):
                 self._rest(value, self.at_rest(value, may_pend=True), times)
 
     def _followed(self, node: Node, factors: Factors) -> int | None:
@@ -227,7 +246,7 @@ class _Reader:
 
         def can_lead(index: int) -> bool:
             value = node.inputs[index]
-            pinned = self.decisions[self.origins[value].decision].pinned
+            pinned = self.decisions[self.sources[value].decision].pinned
             is_open = value.is_resource or not pinned
             return is_open and needed <= set("".join(factors.operands[index]))
 
@@ -236,21 +255,21 @@ class _Reader:
 
         return max(filter(can_lead, range(len(node.inputs))), key=rank, default=None)
 
-    def _rest(self, value: Value, home: _Origin, times: int) -> None:
+    def _rest(self, value: Value, home: Source, times: int) -> None:
         self.move(value, home, 0, times)
-        self.origins[value] = home
+        self.sources[value] = home
 
     def _read_annotation(self, node: Node, times: int) -> None:
         value = node.inputs[0]
         if node.op in LIKES and node.inputs[1].shape == value.shape:
-            self.origins[node.output] = self.origins[node.inputs[1]]
+            self.sources[node.output] = self.sources[node.inputs[1]]
             return
-        self.origins[node.output] = self.at_rest(value, self.on_mesh(pinned_layout(node), value))
-        self.move(value, self.origins[node.output], 0, times)
+        self.sources[node.output] = self.at_rest(value, self.on_mesh(pinned_layout(node), value))
+        self.move(value, self.sources[node.output], 0, times)
 
     def _read_regions(self, node: Node, times: int) -> None:
         """A value that a loop changes, or that a branch returns, has one layout on every path."""
-        given = [self.origins[value] for value in node.region_inputs]
+        given = [self.sources[value] for value in node.region_inputs]
         if node.op in LOOPS:
             body = node.regions[1]
             for index, (param, result) in enumerate(zip(body.params, body.results)):
@@ -259,13 +278,13 @@ class _Reader:
                     self.move(node.inputs[index], given[index], 0, times)
         homes = given if node.op in LOOPS else list(map(self.at_rest, node.outputs))
         for region in node.regions:
-            self.origins.update(zip(region.params, given))
+            self.sources.update(zip(region.params, given))
             self.read(region, times * repeats(node))
-        for region in node.regions[node.op in LOOPS :]:
+        for region in node.regions[1:] if node.op in LOOPS else node.regions:
             for value, home in zip(region.results, homes):
-                if self.origins[value] != home and not value.is_handle:
+                if self.sources[value] != home and not value.is_handle:
                     self.move(value, home, 0, times * repeats(node))
-        self.origins.update(zip(node.outputs, homes))
+        self.sources.update(zip(node.outputs, homes))
 
 
 def _signature(node: Node) -> Hashable:

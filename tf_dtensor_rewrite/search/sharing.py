@@ -1,15 +1,16 @@
 """Makes repeated layers share their decisions, without knowing what a layer is.
 
-Decisions start with one colour for each stage. Each round then parts those whose neighbours'
+Decisions start with one colour for each subject. Each round then parts those whose neighbours'
 colours differ (Weisfeiler and Leman's refinement). Stopping early leaves the layers in the middle
 of a stack alike; a small problem is refined to the end and shares only what is symmetric.
 """
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Hashable, Iterable
 
-from tf_dtensor_rewrite.search.problem import Cost, Problem
+from tf_dtensor_rewrite.search.problem import Cost, Problem, Source
 
 _MIN_ROUNDS = 2
 _MAX_DECISIONS = 300
@@ -36,8 +37,18 @@ def share_layers(problem: Problem) -> Problem:
     costs: dict[tuple[Cost, tuple[int, ...]], float] = collections.defaultdict(float)
     for (cost, decisions), weight in problem.costs.items():
         costs[cost, tuple(colours[decision] for decision in decisions)] += weight
-    stages = dict(zip(colours, problem.decisions))
-    return Problem(list(stages.values()), costs, [colours[each] for each in problem.params])
+
+    def shared(source: Source) -> Source:
+        return Source(colours[source.decision], source.subject, source.result)
+
+    return dataclasses.replace(
+        problem,
+        decisions=list(dict(zip(colours, problem.decisions)).values()),
+        costs=costs,
+        ops={node: shared(source) for node, source in problem.ops.items()},
+        values={value: shared(source) for value, source in problem.values.items()},
+        results=list(map(shared, problem.results)),
+    )
 
 
 def _numbered(keys: Iterable[Hashable]) -> list[int]:

@@ -1,6 +1,5 @@
 """The plans that people write first, derived from shapes alone: data parallelism and FSDP."""
 
-import collections
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tf_dtensor_rewrite.config import Config
@@ -29,15 +28,6 @@ def spread(shape: Shape, mesh: Mesh, config: Config, dims: Sequence[int] | None 
             dim = min(roomy, key=lambda dim: shape[dim] % mesh.count(longer[dim]) > 0)
             layout = layout.with_dim(dim, longer[dim])
     return layout
-
-
-def find_batch(params: Mapping[int, Value], state: Collection[int]) -> list[int]:
-    """Of the sets of inputs with one leading size, the one with the most rows. State is none."""
-    groups: dict[int, list[int]] = collections.defaultdict(list)
-    for index, value in params.items():
-        if index not in state and not value.is_resource and value.rank and value.sizes[0]:
-            groups[value.sizes[0]].append(index)
-    return groups[max(groups)] if groups else []
 
 
 def uniform_layouts(

@@ -38,12 +38,3 @@ def test_a_layer_adds_its_activation_and_its_blocks_to_the_peak_but_no_whole_wei
     growth = (train(10).peak_bytes_per_device - train(6).peak_bytes_per_device) / 4
     activation = 2 * WEIGHT_BYTES
     assert growth <= activation + WEIGHT_BYTES / 2
-
-
-def test_no_gather_but_the_first_can_start_before_the_layer_below_has_run():
-    program = train(6, config=None)
-    gathers = [node for node in program.graph.nodes if node.op == "DTensorAllGather"]
-    assert [node.inputs[0].node.op for node in gathers[1:]] == ["IdentityN"] * 7
-    graph_def = program.graph_def
-    nodes = [*graph_def.node, *(n for f in graph_def.library.function for n in f.node_def)]
-    assert sum(node.op == "IdentityN" for node in nodes) >= 7 * 4

@@ -8,27 +8,16 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.graph.containers import access_of
-from tf_dtensor_rewrite.grappler_like.expand.scope import Placed, Scope, local_value
+from tf_dtensor_rewrite.grappler_like.expand.ops import local_value
 from tf_dtensor_rewrite.grappler_like.plan.container_layouts import (
     ELEMENT_SHAPE,
     ELEMENTS,
     elements_layout,
-    operand_layouts,
 )
 
 
-def is_per_block(node: Node) -> bool:
-    """Whether the node works on a container that differs between devices."""
-    return any(
-        value.dtype is tf.variant and value.layout and value.layout.axes
-        for value in (*node.inputs, *node.outputs)
-    )
-
-
-def expand_container_op(scope: Scope, node: Node) -> list[Placed]:
-    b, access, attrs = scope.b, access_of(node.op), node.attrs
-    why = "a tensor list or an optional keeps its elements in one layout"
-    inputs = [scope.read(v, layout, why) for v, layout in zip(node.inputs, operand_layouts(node))]
+def expand_container_op(b: Builder, node: Node, inputs: list[Value]) -> list[Value]:
+    access, attrs = access_of(node.op), node.attrs
     outputs = [local_value(value, value.layout) for value in node.outputs]
     if ELEMENTS in attrs and access.shape is not None:
         inputs[access.shape] = _with_sharded_sizes(b, node, inputs[access.shape], local=True)
@@ -39,8 +28,8 @@ def expand_container_op(scope: Scope, node: Node) -> list[Placed]:
         # A size that is not known for sure is given as -1, which any list accepts.
         known = ELEMENTS in attrs
         whole = _with_sharded_sizes(b, node, outputs[0]) if known else b.Minimum(outputs[0], -1)
-        return [Placed(whole, node.output.layout)]
-    return [Placed(local, local.layout) for local in outputs]
+        return [whole]
+    return outputs
 
 
 def _with_sharded_sizes(b: Builder, node: Node, sizes: Value, *, local: bool = False) -> Value:

@@ -1,58 +1,142 @@
-"""Gives every value the layout in which it is best made, starting from those that the user set.
+"""Proposes a layout for every value, starting from the few that the user set.
 
-    x: [data, -]  w: [-, model]  y = MatMul(x, w)  z = AddV2(y, Fill(...))
-    ->  y, z and the Fill: [data, model]
+A sweep forwards passes axes from operands to results, through the factors that they share. A sweep
+backwards, in `requests.py`, then adds the axes that the users of a value all ask for. For example:
 
-A sweep forwards passes axes from operands to results. A sweep backwards then adds the axes that
-all users of a value want, which can never cost communication. The outcome is advice: expansion
-weighs it against where each operand really lies.
+    x: [data, -]    w: [-, model]                      forwards         backwards
+    y = MatMul(x, w)                                   [data, model]
+    ones = Fill(shape, 1)                              [-, -]           [data, model]
+    z = AddV2(y, ones)                                 [data, model]
+
+The Fill has no operand to inherit from, but its only user needs it in blocks, so each device will
+make just its own. The proposals are what lets `plan_sharding` look ahead: it decides one op at a
+time, and weighs the proposal for the op's result against where the operands really lie.
 """
 
-import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from tf_dtensor_rewrite.cost.model import CostModel
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES, pinned_layout
 from tf_dtensor_rewrite.graph.containers import is_container_op
 from tf_dtensor_rewrite.graph.ir import LOOPS
-from tf_dtensor_rewrite.graph.ops import COMPILED, is_stateless_random
-from tf_dtensor_rewrite.grappler_like.plan.container_layouts import (
-    ContainerLayouts,
-    operand_layouts,
+from tf_dtensor_rewrite.grappler_like.plan.assignment import (
+    Port,
+    applicable_rule,
+    inherited_layouts,
 )
-from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import agreed, fitted, merged
+from tf_dtensor_rewrite.grappler_like.plan.container_layouts import ContainerLayouts
+from tf_dtensor_rewrite.grappler_like.plan.decisions import Decision, Decisions
+from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted, merged
+from tf_dtensor_rewrite.grappler_like.plan.requests import add_requested_axes
 from tf_dtensor_rewrite.layouts import Layout
-from tf_dtensor_rewrite.rules import Rule, rule_for
-from tf_dtensor_rewrite.rules.assignment import Assignment, Port, choose, follow
-from tf_dtensor_rewrite.rules.notation import Factors
-
-_NORM_OPS = frozenset("Abs All Cast EuclideanNorm IsFinite L2Loss Max Mean Mul Square Sum".split())
 
 
-def propagate_layouts(graph: Graph, wanted: Sequence[Layout | None] = ()) -> Graph:
-    """Sets the layouts of a graph whose meshes are assigned, given those wanted of its results."""
-    containers = ContainerLayouts(graph)
-    _forward(graph, containers)
+def propagate_layouts(graph: Graph, cost: CostModel, wanted: Sequence[Layout | None] = ()) -> Graph:
+    """Sets `Value.layout`, given the layouts wanted of the results. Meshes must be assigned."""
+    containers, decisions = ContainerLayouts(graph), Decisions.made_for(graph)
+    _Forward(containers, cost, decisions.by_node(graph) if decisions else {}).sweep(graph)
     containers.settle()
-    _backward(graph, wanted)
+    if not decisions:
+        add_requested_axes(graph, wanted, cost)
     return graph
 
 
-def applicable_rule(node: Node) -> tuple[Rule, Factors] | None:
-    """The node's rule. None holds for XLA's random numbers, which are made in another order."""
-    is_xla_random = COMPILED in node.attrs and is_stateless_random(node.op)
-    return None if is_xla_random or node.op == "Const" else rule_for(node)
-
-
-def expected_assignment(node: Node) -> Assignment | None:
-    """How an op would be divided, if every value lay as propagation has it."""
+def inherit_layouts(node: Node, cost: CostModel) -> None:
+    """Proposes for a node's outputs the axes of its operands, if it has a rule."""
     assert node.mesh is not None
-    if (found := applicable_rule(node)) is None:
-        return None
-    operands = tuple([Port.of(value, value.layout) for value in node.inputs])
-    results = tuple([Port.of(value, value.layout) for value in node.outputs])
-    return choose(found[1], node.mesh, operands, results)
+    if node.outputs and node.inputs and (found := applicable_rule(node)):
+        operands = tuple([Port.of(value, value.layout) for value in node.inputs])
+        results = tuple([Port.of(value, None) for value in node.outputs])
+        layouts = inherited_layouts(found[1], node.mesh, operands, results, cost)
+        for value, layout in zip(node.outputs, layouts):
+            value.layout = layout
+
+
+@dataclasses.dataclass(frozen=True)
+class _Forward:
+    """The sweep forwards. Where a search has decided on an op, its layouts are taken."""
+
+    containers: ContainerLayouts
+    cost: CostModel
+    decisions: Mapping[Node, Decision]
+
+    def sweep(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if node.op in LOOPS:
+                self._loop(node)
+            elif node.regions:
+                self._branch(node)
+            elif node.op in ANNOTATIONS:
+                _pin(node)
+            elif is_container_op(node.op, node.inputs):
+                self.containers.forward(node)
+            else:
+                inherit_layouts(node, self.cost)
+            if node in self.decisions and node.op not in LOOPS:
+                _propose(node.outputs, self.decisions[node].results)
+
+    def _branch(self, node: Node) -> None:
+        for region in node.regions:
+            for param, operand in zip(region.params, node.region_inputs):
+                _adopt(param, operand)
+            self.sweep(region)
+        for output, *results in zip(node.outputs, *(region.results for region in node.regions)):
+            _adopt(output, *results)
+
+    def _loop(self, node: Node) -> None:
+        """A carry lies as it enters the loop, unless the body keeps returning it in another layout.
+
+        Then the body is tried on that layout. If the carry does not come back in it either, there
+        is no steady layout to be had, and the one in which it enters stays.
+        """
+        cond, body = node.regions
+        if node in self.decisions:
+            for param, operand in zip(body.params, node.inputs):
+                _adopt(param, operand)
+            _propose(body.params, self.decisions[node].results)
+            self.sweep(body)
+        elif not self._are_carries_steady(body, node.inputs):
+            returned = [dataclasses.replace(result) for result in body.results]
+            if not self._are_carries_steady(body, returned):
+                self._are_carries_steady(body, node.inputs)
+        for carry, param, output in zip(body.params, cond.params, node.outputs):
+            param.layout = output.layout = carry.layout
+        self.sweep(cond)
+
+    def _are_carries_steady(self, body: Graph, starts: Sequence[Value]) -> bool:
+        """Sweeps the body from these starts, and tells whether each carry then keeps its layout."""
+        for param, start in zip(body.params, starts):
+            _adopt(param, start)
+        changed = True
+        while changed:  # This ends, since a carry only ever gains axes.
+            before = [param.layout for param in body.params]
+            self.sweep(body)
+            for param, result in zip(body.params, body.results):
+                _adopt(param, param, result)
+            changed = before != [param.layout for param in body.params]
+        return all(
+            merged(result.layout, param.layout) == param.layout
+            for param, result in zip(body.params, body.results)
+            if param.layout and result.layout and param.shape == result.shape
+        )
+
+
+def _pin(annotation: Node) -> None:
+    assert annotation.mesh is not None
+    output = annotation.output
+    if annotation.op in LIKES:
+        layout = annotation.inputs[1].layout
+    elif layout := pinned_layout(annotation):
+        layout.check_rank(output.shape, f"the operand of {annotation.origin}")
+    output.layout = fitted(layout or Layout.replicated(annotation.mesh, 0), output)
+
+
+def _propose(values: Sequence[Value], layouts: Sequence[Layout | None]) -> None:
+    for value, layout in zip(values, layouts):
+        if layout and value.layout and value.layout.mesh == layout.mesh and not value.is_handle:
+            value.layout = fitted(layout.with_pending(()), value)
 
 
 def _adopt(value: Value, *sources: Value) -> None:
@@ -64,123 +148,3 @@ def _adopt(value: Value, *sources: Value) -> None:
         for source in sources:
             layout = merged(layout, source.layout)
         value.layout = fitted(layout, value)
-
-
-def _forward(graph: Graph, containers: ContainerLayouts) -> None:
-    for node in graph.nodes:
-        assert node.mesh is not None
-        if node.op in LOOPS:
-            _forward_loop(node, containers)
-        elif node.regions:
-            _forward_branch(node, containers)
-        elif node.op in ANNOTATIONS:
-            layout = node.inputs[1].layout if node.op in LIKES else pinned_layout(node)
-            if layout and node.op not in LIKES:
-                layout.check_rank(node.output.shape, f"the operand of {node.origin}")
-            node.output.layout = fitted(layout or Layout.replicated(node.mesh, 0), node.output)
-        elif is_container_op(node.op, node.inputs):
-            containers.forward(node)
-        elif node.outputs and node.inputs and (found := applicable_rule(node)):
-            operands = tuple([Port.of(value, value.layout) for value in node.inputs])
-            results = tuple([Port.of(value, None) for value in node.outputs])
-            for value, layout in zip(node.outputs, follow(found[1], node.mesh, operands, results)):
-                value.layout = layout
-
-
-def _forward_branch(node: Node, containers: ContainerLayouts) -> None:
-    for region in node.regions:
-        for param, operand in zip(region.params, node.region_inputs):
-            _adopt(param, operand)
-        _forward(region, containers)
-    for output, *results in zip(node.outputs, *(region.results for region in node.regions)):
-        _adopt(output, *results)
-
-
-def _forward_loop(node: Node, containers: ContainerLayouts) -> None:
-    """A carry starts as its operand lies, unless it then comes back in another layout for good."""
-    cond, body = node.regions
-    if _settle_carries(body, node.inputs, containers):
-        ends = [dataclasses.replace(result) for result in body.results]
-        if _settle_carries(body, ends, containers):
-            _settle_carries(body, node.inputs, containers)
-    for carry, param, output in zip(body.params, cond.params, node.outputs):
-        param.layout = output.layout = carry.layout
-    _forward(cond, containers)
-
-
-def _settle_carries(body: Graph, starts: Sequence[Value], containers: ContainerLayouts) -> bool:
-    """Adds to each carry the axes of its update. Tells whether any update has others still."""
-    for param, start in zip(body.params, starts):
-        _adopt(param, start)
-    carried: list[Layout | None] | None = None
-    while carried != (carried := [param.layout for param in body.params]):  # Axes are only added.
-        _forward(body, containers)
-        for param, result in zip(body.params, body.results):
-            _adopt(param, param, result)
-    return any(
-        param.layout and result.layout and merged(result.layout, param.layout) != param.layout
-        for param, result in zip(body.params, body.results)
-        if param.shape == result.shape
-    )
-
-
-def _backward(graph: Graph, wanted: Sequence[Layout | None]) -> None:
-    demands: dict[Value, list[Layout]] = collections.defaultdict(list)
-
-    # Those of ops that are not on their way to a single number, which any layout suits.
-    firm: dict[Value, list[Layout]] = collections.defaultdict(list)
-
-    def demand(
-        values: Sequence[Value], layouts: Sequence[Layout | None], *, is_firm: bool = True
-    ) -> None:
-        for value, layout in zip(values, layouts):
-            if layout and value.layout and layout.mesh == value.layout.mesh:
-                demands[value].append(layout)
-                if is_firm:
-                    firm[value].append(layout)
-
-    demand(graph.results, wanted)
-    for node in reversed(graph.nodes):
-        if node.op == "Const":
-            continue
-        is_pinned = node.op in ANNOTATIONS or is_container_op(node.op, node.inputs)
-        for value in () if is_pinned else node.outputs:
-            if value in demands and not value.is_handle:
-                wishes = demands[value]
-                if 0 < len(firm[value]) < len(wishes) and _is_partial_sum(value):
-                    wishes = firm[value]  # So a gradient's norm leaves it reduce-scattered.
-                value.layout = fitted(merged(agreed(wishes), value.layout), value)
-        is_loose = node.op in _NORM_OPS and (node.output.size == 1 or not firm[node.output])
-        demand(node.region_inputs, _operand_layouts(node), is_firm=not is_loose)
-
-
-def _is_partial_sum(value: Value) -> bool:
-    """Whether a sum is likely to be pending in a value: its own, or one that it passes on."""
-    while (node := value.node) and (found := applicable_rule(node)):
-        if (choice := expected_assignment(node)) and choice.results[value.index].pending:
-            return True
-        if not found[0].linear:
-            break
-        value = node.inputs[found[0].linear[0]]
-    return False
-
-
-def _operand_layouts(node: Node) -> Sequence[Layout | None]:
-    """The layouts in which a node would best have its operands."""
-    assert node.mesh is not None
-    if node.op in LOOPS:
-        carried = [param.layout for param in node.regions[1].params]
-        _backward(node.regions[0], ())
-        _backward(node.regions[1], carried)
-        return carried
-    if node.regions:
-        for region in node.regions:
-            _backward(region, [value.layout for value in node.outputs])
-        return [param.layout for param in node.regions[0].params]
-    if node.op in ANNOTATIONS:
-        return [node.output.layout]
-    if is_container_op(node.op, node.inputs):
-        return operand_layouts(node)
-    if choice := expected_assignment(node):
-        return choice.operands
-    return [Layout.replicated(node.mesh, value.rank) for value in node.inputs]

@@ -5,21 +5,28 @@
 
 A block of x's second dimension is not one run of the 16 rows. But an op that treats each row apart
 does not mind their order, and on a device these transposes only move a dimension of size 1.
+
+So each flattened value gets a reordered copy. An op that treats rows apart runs on the copies,
+unless more bytes would have to be put back in order after it than before it. Whatever is left
+unused of the original ops is pruned. This pass only offers the planner a better graph: like any
+other, its layouts are decided by `plan_sharding`.
 """
 
 import collections
 import math
 from typing import NamedTuple
 
+from tf_dtensor_rewrite.cost.model import CostModel
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.grappler_like.plan.assignment import applicable_rule
+from tf_dtensor_rewrite.grappler_like.plan.decisions import Decisions
 from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import (
-    applicable_rule,
+    inherit_layouts,
     propagate_layouts,
 )
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 from tf_dtensor_rewrite.layouts import Layout
-from tf_dtensor_rewrite.rules.assignment import Port, follow
 from tf_dtensor_rewrite.rules.segments import BY_EXAMPLE
 
 # A rule with no lowering of its own cannot tell rows apart. These have one, and cannot either.
@@ -54,44 +61,45 @@ class _Order(NamedTuple):
         return b.reshape(ordered, (*self.sizes, *rest))
 
 
-class _Twin(NamedTuple):
+class _Reordered(NamedTuple):
     """A value with its rows in another order."""
 
     rows: Value
     order: _Order
 
 
-def reorder_rows(graph: Graph) -> Graph:
+def reorder_rows(graph: Graph, cost: CostModel) -> Graph:
     """Takes a graph whose layouts have been propagated, and leaves it so."""
-    if not any(map(_merged_order, graph.walk())):
+    if not any(map(_merged_order, graph.walk())) or Decisions.made_for(graph):
         return graph
-    prices, twins = _prices(graph), dict[Value, _Twin]()
+    to_restore, reordered = _bytes_to_restore(graph), dict[Value, _Reordered]()
 
     def visit(b: Builder, node: Node) -> list[Value] | None:
         start = len(b.nodes)
-        outputs = _reordered(b, node, twins, prices)
+        outputs = _rewrite(b, node, reordered, to_restore)
         for made in (*b.nodes[start:], node):
-            _infer_layouts(made)
+            _infer_layouts(made, cost)
         return outputs
 
-    return propagate_layouts(prune(rewrite_nodes(graph, visit)))
+    return propagate_layouts(prune(rewrite_nodes(graph, visit)), cost)
 
 
-def _reordered(
-    b: Builder, node: Node, twins: dict[Value, _Twin], prices: dict[Value, int]
+def _rewrite(
+    b: Builder, node: Node, reordered: dict[Value, _Reordered], to_restore: dict[Value, int]
 ) -> list[Value] | None:
-    given = twins.get(node.inputs[0]) if node.inputs else None
+    """What replaces a node, if it can work on reordered rows. Notes new copies in `reordered`."""
+    given = reordered.get(node.inputs[0]) if node.inputs else None
     if order := _merged_order(node):
         x, rest = node.inputs[0], node.output.sizes[1:]
         if node.op == "Reshape":
             x = given.order.undo(b, given.rows) if given else x
-            twins[node.output] = _Twin(order.apply(b, x, rest), order)
+            reordered[node.output] = _Reordered(order.apply(b, x, rest), order)
         else:
-            twins[node.output] = _Twin(_by_block(b, node, x, order), order)
+            reordered[node.output] = _Reordered(_by_block(b, node, x, order), order)
         return None
     if given and node.op == "BatchToSpaceND" and _is_patch_order(node, given.order):
         return [_by_block(b, node, given.rows, given.order)]
-    if twins.keys().isdisjoint(node.inputs):
+    if reordered.keys().isdisjoint(node.inputs):
         return None
     if not (ports := _row_wise(node)):
         if given and node.op == "Reshape":
@@ -100,23 +108,23 @@ def _reordered(
 
     operands, results = ports
     flat = [node.inputs[index] for index in operands]
-    if not (moved := [value for value in flat if value in twins]):
+    if not (moved := [value for value in flat if value in reordered]):
         return None
-    order = twins[max(moved, key=lambda value: value.nbytes)].order
-    ready = [value for value in moved if twins[value].order == order]
-    others = [v for v in flat if v not in ready and (v in twins or _count(v, 0) > 1)]
-    price = sum(prices[node.outputs[index]] for index in results)
-    if price + sum(value.nbytes for value in others) > sum(value.nbytes for value in ready):
+    order = reordered[max(moved, key=lambda value: value.nbytes)].order
+    ready = [value for value in moved if reordered[value].order == order]
+    others = [v for v in flat if v not in ready and (v in reordered or _count(v, 0) > 1)]
+    later = sum(to_restore[node.outputs[index]] for index in results)
+    if later + sum(value.nbytes for value in others) > sum(value.nbytes for value in ready):
         return None
     inputs = list(node.inputs)
     for index, value in zip(operands, flat):
         rest = value.sizes[1:]
-        inputs[index] = twins[value].rows if value in ready else order.apply(b, value, rest)
+        inputs[index] = reordered[value].rows if value in ready else order.apply(b, value, rest)
     outputs = b.add(node.op, inputs, node.attrs, [v.like() for v in node.outputs]).outputs[:]
     for index in results:
         rows = outputs[index]
         outputs[index] = b.Reshape(order.undo(b, rows), rows.sizes)
-        twins[outputs[index]] = _Twin(rows, order)
+        reordered[outputs[index]] = _Reordered(rows, order)
     return outputs
 
 
@@ -170,26 +178,28 @@ def _row_wise(node: Node) -> tuple[list[int], list[int]] | None:
     operands = [index for index in having if index < len(node.inputs)]
     results = [index - len(node.inputs) for index in having[len(operands) :]]
     keeps = len(results) == len(node.outputs) and node.op.startswith(_KEEP_ROWS)
-    is_blind = not (rule.lower or rule.decompose) or keeps or node.op.startswith(_KEEP_OR_ADD_ROWS)
-    return (operands, results) if is_blind else None
+    ignores_order = (
+        not (rule.lower or rule.decompose) or keeps or node.op.startswith(_KEEP_OR_ADD_ROWS)
+    )
+    return (operands, results) if ignores_order else None
 
 
-def _prices(graph: Graph) -> dict[Value, int]:
+def _bytes_to_restore(graph: Graph) -> dict[Value, int]:
     """For each value, the bytes that would have to be put back in order if its rows were not."""
-    prices: dict[Value, int] = collections.defaultdict(int)
+    to_restore: dict[Value, int] = collections.defaultdict(int)
     for value in graph.results:
-        prices[value] = value.nbytes
+        to_restore[value] = value.nbytes
     for node in reversed(graph.nodes):
         for region in node.regions:
-            prices.update(_prices(region))
+            to_restore.update(_bytes_to_restore(region))
         operands, results = _row_wise(node) or ([], [])
-        later = sum(prices[node.outputs[index]] for index in results)
+        later = sum(to_restore[node.outputs[index]] for index in results)
         for index, value in enumerate(node.inputs):
             if index in operands:
-                prices[value] = min(value.nbytes, prices[value] + later)
+                to_restore[value] = min(value.nbytes, to_restore[value] + later)
             elif node.op not in ("Reshape", *_PATCHES):
-                prices[value] = value.nbytes
-    return prices
+                to_restore[value] = value.nbytes
+    return to_restore
 
 
 def _permuted(
@@ -199,16 +209,14 @@ def _permuted(
     return b.Transpose(x, [*order, *range(len(parts), x.rank)])
 
 
-def _infer_layouts(node: Node) -> None:
+def _infer_layouts(node: Node, cost: CostModel) -> None:
     """Enough of a forward sweep for the next Reshape to know how its operand lies."""
     assert node.mesh is not None
-    layouts = [v.layout or Layout.replicated(node.mesh, v.rank) for v in node.outputs]
-    if node.inputs and _is_plain(node) and (found := applicable_rule(node)):
-        operands = tuple(Port.of(value, value.layout) for value in node.inputs)
-        results = tuple(Port.of(value, None) for value in node.outputs)
-        layouts = list(follow(found[1], node.mesh, operands, results))
-    for value, layout in zip(node.outputs, layouts):
-        value.layout = value.layout if value.is_handle else layout
+    for value in node.outputs:
+        if not value.is_handle:
+            value.layout = value.layout or Layout.replicated(node.mesh, value.rank)
+    if _is_plain(node):
+        inherit_layouts(node, cost)
 
 
 def _is_plain(node: Node) -> bool:

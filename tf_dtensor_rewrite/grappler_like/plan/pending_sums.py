@@ -1,15 +1,19 @@
 """Decides which partial sums stay pending, so that several can share one reduction.
 
-y = AddV2(AllReduce(p), AllReduce(q))      ->      y = AllReduce(AddV2(p, q))
+    y = AddV2(AllReduce(p), AllReduce(q))      ->      y = AllReduce(AddV2(p, q))
+
+A sum can pass through an op that is linear in it. It does so if the result is no larger than the
+partial sums that go in, and either it is the op's only term or another term has the same sum.
 """
 
 import collections
 from collections.abc import Iterator
 
+from tf_dtensor_rewrite.cost.flops import flops
 from tf_dtensor_rewrite.graph import Graph, Node, Value
-from tf_dtensor_rewrite.grappler_like.expand.scope import Scope
+from tf_dtensor_rewrite.grappler_like.plan.assignment import expected_assignment
 from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import merged
-from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import expected_assignment
+from tf_dtensor_rewrite.grappler_like.plan.scope import Scope
 from tf_dtensor_rewrite.layouts import Axes, Layout
 from tf_dtensor_rewrite.rules import Rule
 
@@ -17,7 +21,7 @@ _SUMS = frozenset({"Add", "AddV2", "AddN", "Sub"})
 
 
 def passing_sums(scope: Scope, node: Node, rule: Rule) -> Axes:
-    """The pending sums that are cheaper to take after a linear op than before it."""
+    """The axes of the pending sums that are cheaper to take after a linear op than before it."""
     terms = [node.inputs[index] for index in rule.linear]
     layouts = {v: scope.layout(v) for v in terms if scope.uses[v] == terms.count(v)}
     partial = {v: layout for v, layout in layouts.items() if layout and layout.pending}
@@ -30,20 +34,36 @@ def passing_sums(scope: Scope, node: Node, rule: Rule) -> Axes:
         later = (v for addition in _additions(scope, node.output) for v in addition.inputs)
         return counts[axis] > 1 or any(axis in _expected_sums(scope, value) for value in later)
 
-    is_alone = len(set(terms)) == 1
-    return tuple(axis for axis in counts if axis not in sharding and (is_alone or is_shared(axis)))
+    def is_better_passed(axis: str) -> bool:
+        is_alone = len(set(terms)) == 1
+        return (is_alone and not _is_better_scattered(scope, node, terms[0], axis)) or is_shared(
+            axis
+        )
+
+    return tuple(axis for axis in counts if axis not in sharding and is_better_passed(axis))
 
 
-def accumulated_sums(step: Scope, cond: Graph) -> Iterator[tuple[int, Layout]]:
-    """The carries of an expanded loop body that only have partial sums added, and their layouts."""
-    body, tested = step.graph, cond.users()
+def _is_better_scattered(scope: Scope, node: Node, term: Value, axis: str) -> bool:
+    """Whether an op, such as a gradient's scaling, would do less work after the reduce-scatter.
+
+    Not so if the result goes into a total that a loop carries, whose sum can wait for its end.
+    """
+    if not (term.layout and axis in term.layout.axes and node.output.size == term.size):
+        return False
+    totals = {addition.output for addition in _additions(scope, node.output)}
+    return flops(node) > 0 and totals.isdisjoint(scope.fixed_results)
+
+
+def accumulated_sums(in_body: Scope, cond: Graph) -> Iterator[tuple[int, Layout]]:
+    """The carries to which a planned loop body only adds partial sums, and their layouts."""
+    body, tested = in_body.graph, cond.users()
     for index, (param, result) in enumerate(zip(body.params, body.results)):
-        additions = list(_additions(step, param))
-        is_total = additions and additions[-1].output is result and step.uses[result] == 1
+        additions = list(_additions(in_body, param))
+        is_total = additions and additions[-1].output is result and in_body.uses[result] == 1
         if not is_total or tested[cond.params[index]]:
             continue
         terms = (v for node in additions for v in node.inputs if v.shape == param.shape)
-        layouts = (step.made[value] for value in terms if step.uses[value] == 1)
+        layouts = (in_body.made[value] for value in terms if in_body.uses[value] == 1)
         if layout := next((each for each in layouts if each and each.pending), None):
             yield index, merged(layout, param.layout)
 
@@ -65,6 +85,6 @@ def _expected_sums(scope: Scope, term: Value) -> Axes:
     if term in scope.made:
         layout = scope.layout(term)
     else:
-        choice = expected_assignment(term.node) if term.node else None
+        choice = expected_assignment(term.node, scope.planner.cost) if term.node else None
         layout = choice.results[term.index] if choice else None
     return layout.pending if layout else ()

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.cost.flops import flops
@@ -12,7 +12,12 @@ from tf_dtensor_rewrite.cost.totals import Devices
 from tf_dtensor_rewrite.errors import MeshError, suggestion
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.layouts import Axes, Mesh
-from tf_dtensor_rewrite.report import Program
+
+
+class _Program(Protocol):
+    """What `Function.lower` returns, as far as the estimate needs it."""
+
+    graph: Graph
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,9 +40,9 @@ class Hardware:
 
     def __post_init__(self) -> None:
         rates = [("flops", self.flops), *(("bandwidth", n) for n in _figures(self.bandwidth))]
-        tolls = [("latency", n) for n in _figures(self.latency)]
-        tolls.append(("flops_per_byte", self.flops_per_byte))
-        for field, figure in rates + [toll for toll in tolls if toll[1] != 0]:
+        may_be_zero = [("latency", n) for n in _figures(self.latency)]
+        may_be_zero.append(("flops_per_byte", self.flops_per_byte))
+        for field, figure in rates + [(f, n) for f, n in may_be_zero if n != 0]:
             if not (isinstance(figure, numbers.Real) and 0 < float(figure) < math.inf):
                 raise ValueError(f"Hardware.{field} holds {figure!r}; give a positive number.")
 
@@ -52,9 +57,9 @@ class Hardware:
                         f"{list(mesh.axes)}.{suggestion(str(axis), mesh.axes)}"
                     )
 
-    def seconds(self, program: Program) -> float:
+    def seconds(self, program: _Program) -> float:
         """The estimated time of one call on the busiest device, with nothing overlapped."""
-        return self.graph_seconds(program.graph, Devices(program.meshes))
+        return self.graph_seconds(program.graph, Devices(program.graph.meshes()))
 
     def graph_seconds(self, graph: Graph, devices: Devices) -> float:
         return float(devices.total(graph, self._node_seconds).max(initial=0))
@@ -74,6 +79,7 @@ class Hardware:
         return self.transfer_seconds(node.mesh, abstract.axes_of(node), received)
 
     def _operations(self, node: Node) -> float:
+        """An op's FLOPs, or for a product that is bound by memory, as many as take as long."""
         count = flops(node)
         if count and count > max(value.size for value in (*node.inputs, *node.outputs)):
             return max(count, self.flops_per_byte * sum(value.nbytes for value in node.inputs))

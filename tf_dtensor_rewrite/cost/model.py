@@ -1,0 +1,49 @@
+"""The cost model by which every layout is chosen, in propagation and in the search alike."""
+
+import dataclasses
+import functools
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.collectives import planner
+from tf_dtensor_rewrite.collectives.abstract import ALL_REDUCE, REDUCE_SCATTER
+from tf_dtensor_rewrite.cost.hardware import Hardware
+from tf_dtensor_rewrite.graph.ir import item_size
+from tf_dtensor_rewrite.layouts import Layout, Shape
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CostModel:
+    """Gives the time of a reshard, as `Hardware.seconds` will find it in the finished program.
+
+    Attributes:
+        bf16_max_group_size: A larger group adds bfloat16 values in float32, at twice the bytes.
+    """
+
+    hardware: Hardware
+    bf16_max_group_size: int
+
+    def reshard_seconds(
+        self, source: Layout, target: Layout, shape: Shape, dtype: tf.DType
+    ) -> float:
+        """The time of the collectives that take a tensor from one layout to another."""
+        seconds, mesh = 0.0, target.mesh
+        for step in planner.plan(source, target, shape) if source != target else ():
+            is_sum = step.op in (ALL_REDUCE, REDUCE_SCATTER)
+            carried = self._summed_as(dtype, source.mesh.count(step.axes)) if is_sum else dtype
+            received = step.items * item_size(carried)
+            seconds += self.hardware.transfer_seconds(mesh, step.axes or source.axes, received)
+        return seconds
+
+    def _summed_as(self, dtype: tf.DType, group_size: int) -> tf.DType:
+        is_widened = dtype == tf.bfloat16 and group_size > self.bf16_max_group_size
+        return tf.float32 if is_widened else dtype
+
+
+@functools.cache
+def traffic_model(bf16_max_group_size: int) -> CostModel:
+    """The model for hardware that is unknown: a byte takes a second, and there is no latency.
+
+    A function that is partitioned without a search uses it, and so moves the fewest bytes.
+    """
+    return CostModel(Hardware(bandwidth=1, latency=0), bf16_max_group_size)

@@ -1,0 +1,107 @@
+"""Builds the ops of each step of a ShardingPlan. Nothing is decided here."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from tf_dtensor_rewrite.collectives import abstract, planner
+from tf_dtensor_rewrite.collectives.block import Block
+from tf_dtensor_rewrite.graph import Builder, Graph, Value
+from tf_dtensor_rewrite.graph.ir import BRANCHES
+from tf_dtensor_rewrite.grappler_like.expand.containers import expand_container_op
+from tf_dtensor_rewrite.grappler_like.expand.ops import expand_divided, expand_whole, local_value
+from tf_dtensor_rewrite.grappler_like.expand.spmd_program import SpmdProgram, verify_program
+from tf_dtensor_rewrite.grappler_like.plan.sharding_plan import (
+    ControlFlow,
+    Decomposed,
+    Divided,
+    OnContainer,
+    Op,
+    Reshard,
+    ShardingPlan,
+    Step,
+    Version,
+    Whole,
+)
+
+
+def expand(plan: ShardingPlan) -> SpmdProgram:
+    """The per-device program. Its parameters and results keep their layouts, with local shapes."""
+    return verify_program(SpmdProgram(_function(plan)))
+
+
+def _function(plan: ShardingPlan) -> Graph:
+    b = Builder()
+    params = [local_value(version.value, version.layout) for version in plan.params]
+    results = expand_steps(b, plan, params)
+    results = [_labelled(b, local, version) for local, version in zip(results, plan.results)]
+    whole = plan.graph
+    return Graph(params, b.nodes, results, [], whole.name, whole.attrs, whole.library)
+
+
+def expand_steps(b: Builder, plan: ShardingPlan, params: Sequence[Value]) -> list[Value]:
+    """Adds a plan's ops to a builder, given its local parameters. Returns its local results."""
+    local = dict(zip(plan.params, params, strict=True))
+    for step in plan.steps:
+        if isinstance(step, Op):
+            b.at(step.node)
+        outputs = _expand_step(b, step, [local[version] for version in step.operands])
+        for version, value in zip(step.results, outputs, strict=True):
+            local[version] = value
+            is_new_handle = isinstance(step, Op) or not value.is_handle
+            if value.node and is_new_handle:  # A parameter without a layout stays a plain tensor.
+                value.layout = value.layout or version.layout
+    return [local[version] for version in plan.results]
+
+
+def _expand_step(b: Builder, step: Step, inputs: list[Value]) -> Sequence[Value]:
+    match step:
+        case Divided():
+            return expand_divided(b, step, inputs)
+        case Whole():
+            return expand_whole(b, step, inputs)
+        case Reshard():
+            return [_reshard(b, step, inputs)]
+        case Decomposed():
+            return expand_steps(b, step.parts, inputs)
+        case OnContainer():
+            return expand_container_op(b, step.node, inputs)
+        case ControlFlow():
+            return _control_flow(b, step, inputs)
+    raise TypeError(f"Unknown step {step!r}.")
+
+
+def _reshard(b: Builder, step: Reshard, inputs: list[Value]) -> Value:
+    value, target = step.results[0].value, step.results[0].layout
+    if value.is_handle or target is None:
+        return inputs[0]
+    b.mesh, b.origin, start = target.mesh, step.origin, len(b.nodes)
+    if step.operands:
+        block = Block(inputs[0], step.operands[0].layout or target.whole(), value.sizes)
+    else:
+        block = Block(b.const(value.const, value.dtype), target.whole(), value.sizes)
+    local = planner.reshard(b, block, target).value
+    abstract.explain(b.nodes[start:], step.why)
+    return local
+
+
+def _control_flow(b: Builder, step: ControlFlow, inputs: list[Value]) -> list[Value]:
+    node = step.node
+    if node.op in BRANCHES:
+        inputs[0] = _labelled(b, inputs[0], step.operands[0])
+    outputs = [local_value(version.value, version.layout) for version in step.results]
+    regions = tuple(map(_function, step.regions))
+    return b.at(node).add(node.op, inputs, node.attrs, outputs, regions).outputs
+
+
+def _labelled(b: Builder, local: Value, version: Version) -> Value:
+    """A local value that tells its layout, as results and predicates must.
+
+    One local value may serve for several layouts, as a constant does. Then this is a copy of it.
+    """
+    layout = version.layout
+    if local.layout != layout and (local.layout or local.node is None):
+        b.mesh = layout.mesh if layout else b.mesh
+        copy = dataclasses.replace(local.like(), layout=layout)
+        return b.add("Identity", [local], {"T": local.dtype}, [copy]).output
+    local.layout = layout
+    return local
