@@ -10,7 +10,8 @@ from tf_dtensor_rewrite.layouts import Layout, Mesh, configure_cpu_devices
 from tf_dtensor_rewrite.report import Program
 from tf_dtensor_rewrite.rules import Rule, register_rule
 from tf_dtensor_rewrite.runtime.check import Mismatch, check
-from tf_dtensor_rewrite.runtime.dataset import distribute_dataset
+from tf_dtensor_rewrite.runtime.cluster.parts import from_local
+from tf_dtensor_rewrite.runtime.dataset import distribute_dataset, distribute_datasets_from_function
 from tf_dtensor_rewrite.runtime.function import Function, function
 from tf_dtensor_rewrite.runtime.initialize import initialize
 from tf_dtensor_rewrite.runtime.resharding import copy_to_mesh, relayout, shard
@@ -40,6 +41,8 @@ __all__ = [
     "configure_cpu_devices",
     "copy_to_mesh",
     "distribute_dataset",
+    "distribute_datasets_from_function",
+    "from_local",
     "function",
     "grappler_like",
     "initialize",

@@ -46,7 +46,7 @@ def compare(fn, *inputs, mesh, tol=1e-4):
 def everyones(value):
     """What each device's process has for a number."""
     spec = dr.TensorSpec([4], tf.float64, layout("x", dr.Mesh(X4)))
-    own = dr.shard(np.full(4, value, np.float64), spec.layout)
+    own = dr.from_local(np.full(len(spec.layout.mesh.local), value, np.float64), spec.layout)
     return dr.relayout(own, spec.layout.whole()).numpy().tolist()
 
 

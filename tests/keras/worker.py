@@ -29,13 +29,13 @@ model.save_weights(path)
 (loaded := mlp()).load_weights(path)
 assert_close(loaded.get_weights(), plain.get_weights())
 
-# Where the processes differ, the leader's initial values, dropout and batches count.
+# Where the processes differ, the leader's initial values and dropout count.
 keras.utils.set_random_seed(process)
 with dr.keras.scope(dr.Mesh(ACROSS), MEGATRON, batch_axis="data"):
     unseeded = mlp()
 keras.utils.set_random_seed(0)
 leaders = mlp()
-for each, batch in (unseeded, X + process), (leaders, X):
+for each in unseeded, leaders:
     each.compile("sgd", LOSS)
-    each.train_on_batch(batch, Y)
+    each.train_on_batch(X, Y)
 assert_close(unseeded.get_weights(), leaders.get_weights())

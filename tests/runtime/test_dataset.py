@@ -60,3 +60,37 @@ def test_refuses_what_does_not_fit_before_reading_anything():
     ]:
         with pytest.raises(ValueError, match=message):
             dr.distribute_dataset(dataset, layouts)
+
+
+def test_a_single_process_is_the_only_input_pipeline():
+    def make(context):
+        assert (context.input_pipeline_id, context.num_input_pipelines) == (0, 1)
+        return tf.data.Dataset.range(7).batch(context.get_per_replica_batch_size(4))
+
+    rows = layout("x", dr.Mesh(X4))
+    batches = dr.distribute_datasets_from_function(make, rows)
+    assert [batch.numpy().tolist() for batch in batches] == [[0, 1, 2, 3], [4, 5, 6]]
+    assert_holds(dr.from_local(np.arange(5), rows), np.arange(5), 0)
+    with pytest.raises(ValueError, match="Expected a function"):
+        dr.distribute_datasets_from_function(tf.data.Dataset.range(3).batch(2), rows)
+
+
+def test_transformations_keep_a_dataset_distributed_or_are_refused():
+    rows = layout("x", dr.Mesh(X4))
+    batches = dr.distribute_dataset(tf.data.Dataset.range(12).batch(4), rows)
+    (only,) = batches.map(lambda x: ({"a": x[:, None]}, None)).skip(1).take(1).prefetch(1)
+    assert only[1] is None and only[0]["a"].layout == layout("x-", rows.mesh)
+    assert_holds(only[0]["a"], [[4], [5], [6], [7]], 0)
+    with pytest.raises(dr.UnsupportedError, match="has no repeat"):
+        batches.repeat()
+
+
+def test_an_iterator_has_the_methods_of_tf_datas():
+    batches = iter(
+        dr.distribute_dataset(tf.data.Dataset.range(6).batch(4), layout("x", dr.Mesh(X4)))
+    )
+    assert_holds(batches.get_next(), [0, 1, 2, 3], 0)
+    assert_holds(batches.get_next_as_optional().get_value(), [4, 5], 0)
+    assert not batches.get_next_as_optional().has_value()
+    with pytest.raises(tf.errors.OutOfRangeError):
+        batches.get_next()

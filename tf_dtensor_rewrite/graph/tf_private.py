@@ -19,14 +19,17 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
+from tensorflow.python.autograph.operators import control_flow
 from tensorflow.python.checkpoint.checkpoint import TrackableSaver
 from tensorflow.python.checkpoint.functional_saver import MultiDeviceSaver
+from tensorflow.python.data.ops.dataset_ops import _VariantDataset as VariantDataset
 from tensorflow.python.eager import context, core, execute, record
 from tensorflow.python.eager.cancellation import CancellationManager
 from tensorflow.python.eager.lift_to_graph import UnliftableError, lift_to_graph
 from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
 from tensorflow.python.framework import kernels, op_def_registry, ops, random_seed
 from tensorflow.python.framework.composite_tensor_gradient import CompositeTensorGradient
+from tensorflow.python.framework.none_tensor import NoneTensorSpec
 from tensorflow.python.ops import handle_data_util
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, variable_accessed
 from tensorflow.python.saved_model.save_context import in_save_context
@@ -42,6 +45,7 @@ __all__ = [
     "GraphDef",
     "MultiDeviceSaver",
     "NodeDef",
+    "NoneTensorSpec",
     "OpDef",
     "SaveSpec",
     "SaveableObject",
@@ -49,6 +53,7 @@ __all__ = [
     "TrackableObjectGraph",
     "TrackableSaver",
     "UnliftableError",
+    "VariantDataset",
     "context",
     "in_save_context",
     "record",
@@ -315,3 +320,66 @@ def start_server(
     server.default_session_config.CopyFrom(eager.config)
     eager.enable_collective_ops(server)
     eager.ensure_initialized()
+
+
+def iterator_state(iterator: tf.data.Iterator) -> str:
+    """Where an iterator stands, with all that it has buffered, as text."""
+    return iterator._save().numpy().decode()
+
+
+def set_iterator_state(iterator: tf.data.Iterator, state: str) -> None:
+    iterator._restore(state)
+
+
+def loop_like_an_iterator(dataset: type, iterator: type) -> None:
+    """Has AutoGraph trace a `for` over these types through `get_next_as_optional`."""
+
+    def loop(iterable: Any, *rest: Any) -> None:
+        control_flow._tf_iterator_for_stmt(iter(iterable), *rest)
+
+    loops = control_flow.for_loop_registry
+    loops._registry = {dataset: loop, iterator: loop} | loops._registry  # The first match wins.
+
+
+class HandleWrapper:
+    """Makes a composite tensor of a class that is built from `(handle, element_spec, layouts)`."""
+
+    handle: tf.Tensor
+    element_spec: Any
+    layouts: Any
+
+    @property
+    def _type_spec(self) -> tf.TypeSpec:
+        return _WrapperSpec(type(self), self.handle.dtype, self.element_spec, self.layouts)
+
+    def __tf_tracing_type__(self, context: Any) -> tf.TypeSpec:
+        return self._type_spec
+
+
+class _WrapperSpec(tf.TypeSpec):
+    def __init__(self, kind: type, dtype: tf.DType, element_spec: Any, layouts: Any) -> None:
+        self._kind, self._dtype, self._facts = kind, dtype, (element_spec, layouts)
+
+    @property
+    def value_type(self) -> type:
+        return self._kind
+
+    def _serialize(self) -> tuple[Any, ...]:
+        element_spec, layouts = self._facts
+        return self._dtype, element_spec, tuple(layout.to_string() for layout in layouts)
+
+    def _without_tensor_names(self) -> tf.TypeSpec:
+        return self
+
+    def most_specific_common_supertype(self, others: Sequence[Any]) -> tf.TypeSpec | None:
+        return self if all(other == self for other in others) else None
+
+    @property
+    def _component_specs(self) -> tuple[tf.TensorSpec]:
+        return (tf.TensorSpec([], self._dtype),)
+
+    def _to_components(self, value: HandleWrapper) -> tuple[tf.Tensor]:
+        return (value.handle,)
+
+    def _from_components(self, components: Sequence[tf.Tensor]) -> Any:
+        return self._kind(components[0], *self._facts)

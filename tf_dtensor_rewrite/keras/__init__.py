@@ -4,7 +4,7 @@ A model is distributed if its weights are sharded. Importing this package hooks 
 a model's steps are partitioned and its optimizer's state is sharded. Other models are left alone.
 """
 
-from tf_dtensor_rewrite.keras import files, hooks
+from tf_dtensor_rewrite.keras import files, hooks, processes
 from tf_dtensor_rewrite.keras.api import distribute, lower, plan, scope
 from tf_dtensor_rewrite.keras.auto import Auto
 
@@ -12,3 +12,4 @@ __all__ = ["Auto", "distribute", "lower", "plan", "scope"]
 
 hooks.install()
 files.install()
+processes.install()

@@ -40,8 +40,12 @@ class Step:
         self._distribution = distribution
 
     def __call__(self, data: Any, *args: Any, **kwargs: Any) -> Any:
-        data = tf.nest.map_structure(_present, data)
-        data = processes.agreed(data, self._distribution.mesh, self._distribution.batch_layout)
+        return self.run(processes.unknown_source, data, *args, **kwargs)
+
+    def run(self, source: processes.Source, data: Any, *args: Any, **kwargs: Any) -> Any:
+        """Calls the function on a batch, which in a cluster may differ by chance from others'."""
+        mesh, layout_of = self._distribution.mesh, self._distribution.batch_layout
+        data = processes.agreed(tf.nest.map_structure(_present, data), mesh, layout_of, source)
         data = self.prepare(data, *args, **kwargs)
         return tf.nest.map_structure(_whole, self.function(data, *args, **kwargs))
 
@@ -68,7 +72,8 @@ def over_iterator(step: Step, count: int) -> Callable[[Iterator[Any]], Any]:
     """What `fit` and `evaluate` call: it runs up to `count` steps and returns the last logs."""
 
     def run(iterator: Iterator[Any]) -> Any:
-        logs = [step(data) for data in itertools.islice(iterator, count)]
+        source = processes.current_source.get()
+        logs = [step.run(source, data) for data in itertools.islice(iterator, count)]
         if not logs:
             raise StopIteration
         return logs[-1]
@@ -80,7 +85,7 @@ def over_batches(step: Step) -> Callable[[Sequence[Any]], Any]:
     """What `predict` calls: it runs a step on each batch and joins the outputs."""
 
     def run(batches: Sequence[Any]) -> Any:
-        first, *others = map(step, batches)
+        first, *others = (step.run(processes.current_source.get(), data) for data in batches)
         if not others:
             return first
         return keras.tree.map_structure(lambda *parts: keras.ops.concatenate(parts), first, *others)

@@ -20,6 +20,7 @@ from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
 from tf_dtensor_rewrite.runtime.arguments import PRIMITIVES, Arguments
 from tf_dtensor_rewrite.runtime.context import is_partitioning
+from tf_dtensor_rewrite.runtime.input_loop import specialise
 from tf_dtensor_rewrite.runtime.specialisation import Specialisation
 from tf_dtensor_rewrite.runtime.tensor import TensorSpec
 from tf_dtensor_rewrite.runtime.tracing import trace
@@ -110,7 +111,8 @@ class Function(tf_private.SaveableAsPlain):
         with self._lock:
             if (found := self._cache.get(arguments.key)) is None:
                 tf_private.forget_dead_traces(self.plain)
-                found = Specialisation(trace(self.plain, arguments), self.mesh, self.config)
+                traced = trace(self.plain, arguments)
+                found = specialise(traced, arguments.tensors, self.mesh, self.config)
                 self._cache[arguments.key] = found
                 forget = functools.partial(self._cache.pop, arguments.key, None)
                 for item in arguments.objects:

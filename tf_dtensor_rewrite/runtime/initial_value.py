@@ -9,10 +9,12 @@ from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts import Layout
-from tf_dtensor_rewrite.runtime.cluster.executable import shard_agreed
+from tf_dtensor_rewrite.runtime import blocks
+from tf_dtensor_rewrite.runtime.cluster.agreement import shard_leaders
 from tf_dtensor_rewrite.runtime.function import function
 from tf_dtensor_rewrite.runtime.resharding import copy_to_mesh, shard
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
+from tf_dtensor_rewrite.targets.traits import traits_of
 
 
 def initial_blocks(value: Any, layout: Layout, dtype: Any) -> ShardedTensor:
@@ -22,17 +24,19 @@ def initial_blocks(value: Any, layout: Layout, dtype: Any) -> ShardedTensor:
     if callable(value):
         return _computed(value, layout, dtype)
     if not hasattr(value, "dtype") or (dtype is not None and value.dtype != tf.as_dtype(dtype)):
-        value = tf.convert_to_tensor(value, dtype)
+        with blocks.on_host():
+            value = tf.convert_to_tensor(value, dtype)
     if not layout.mesh.devices:
         return ShardedTensor(TensorSpec(value.shape, value.dtype, layout), [])
     if isinstance(getattr(value, "layout", None), Layout):
         return shard(value, layout)
-    return shard_agreed([tf.convert_to_tensor(value)], [layout], "making a variable")[0]
+    with blocks.on_host():
+        whole = tf.convert_to_tensor(value)
+    return shard_leaders(whole, layout, "making a variable")
 
 
 def _computed(make: Callable[[], Any], layout: Layout, dtype: Any) -> ShardedTensor:
-    # The host makes a TPU's blocks, which saves a compilation for each variable.
-    config = Config(collectives="local" if layout.mesh.device_type == "TPU" else "auto")
+    config = Config(collectives=traits_of(layout.mesh).collectives_for_one_call)
 
     @function(mesh=layout.mesh, config=config)
     @tf.function(autograph=False)

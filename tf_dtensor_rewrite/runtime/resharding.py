@@ -11,6 +11,7 @@ from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import annotations, attrs, tf_private
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.runtime import blocks
+from tf_dtensor_rewrite.runtime.cluster.agreement import require_equal
 from tf_dtensor_rewrite.runtime.function import Function
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 
@@ -18,7 +19,10 @@ _spec = functools.lru_cache(maxsize=1024)(TensorSpec)
 
 
 def shard(value: Any, layout: Layout) -> ShardedTensor:
-    """Cuts a tensor or an array into blocks, and puts each on its devices."""
+    """Cuts a tensor or an array into blocks, and puts each on its devices.
+
+    In a cluster every process passes the same whole value. `from_local` takes a part instead.
+    """
     layout = Layout.convert(layout)
     if not tf.executing_eagerly():
         return copy_to_mesh(value, layout)
@@ -33,11 +37,14 @@ def shard(value: Any, layout: Layout) -> ShardedTensor:
             else _mover(layout)(value)
         )
     if type(value) is np.ndarray and value.dtype.kind in "biufc":  # Only its blocks are copied.
+        require_equal([value], layout, "sharding a value")
         spec = _spec(value.shape, value.dtype, layout)
         return ShardedTensor(
             spec, blocks.place(layout, value.shape, functools.partial(_cut, value))
         )
-    whole = tf.convert_to_tensor(value)
+    with blocks.on_host():
+        whole = tf.convert_to_tensor(value)
+    require_equal([whole], layout, "sharding a value")
     spec = _spec(tuple(whole.shape), whole.dtype, layout)
     if tf_private.record.should_record_backprop([whole]):
         return _mover(layout)(whole)
@@ -46,7 +53,8 @@ def shard(value: Any, layout: Layout) -> ShardedTensor:
 
 def _cut(array: np.ndarray, extent: blocks.Extent) -> tf.Tensor:
     box: list[Any] = [slice(start, start + size) for start, size in zip(*extent)]
-    return tf.constant(array[tuple(box)])
+    with blocks.on_host():
+        return tf.constant(array[tuple(box)])
 
 
 def relayout(x: Any, layout: Layout) -> Any:

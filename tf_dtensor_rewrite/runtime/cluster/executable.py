@@ -9,15 +9,15 @@ from typing import Any
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.block import Block
+from tf_dtensor_rewrite.collectives.exchange import exchange
 from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
+from tf_dtensor_rewrite.collectives.routing import Piece, Routing
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.graph import Builder, Graph, Value, tf_private
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like import pipeline
-from tf_dtensor_rewrite.grappler_like.lower.span_processes import all_hosts, copy_block, is_shared
+from tf_dtensor_rewrite.grappler_like.lower.span_processes import all_hosts, is_shared
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
-from tf_dtensor_rewrite.layouts.devices import spans_processes
-from tf_dtensor_rewrite.runtime import blocks
 from tf_dtensor_rewrite.runtime.cluster.fingerprints import (
     fingerprint_program,
     fingerprint_tensors,
@@ -26,6 +26,11 @@ from tf_dtensor_rewrite.runtime.cluster.roll_call import cluster
 from tf_dtensor_rewrite.runtime.executable import Executable
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 from tf_dtensor_rewrite.runtime.tracing import VariablePieces
+
+_NCCL_IS_LOST = (
+    "An earlier call failed while GPUs of several processes were communicating, and NCCL cannot "
+    "recover from that. Save a checkpoint if you need one, restart all processes, and resume."
+)
 
 
 def executable(
@@ -50,18 +55,24 @@ class ClusterExecutable:
         self._program, self._captures, self._shapes = program, captures, shapes
         self._config = config
         self._doing = f"calling program {fingerprint_program(program)}{_plain_values(captures)}"
+        self._plain_variables = _plain_variables(program, captures)
         self._own: _OwnPart | None = None
+        self._uses_nccl = False
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
         with cluster().lock:
             self._own = self._own or self._build()
+            if self._uses_nccl and cluster().has_lost_nccl:
+                raise tf.errors.FailedPreconditionError(None, None, _NCCL_IS_LOST)
             self._own.doing = self._doing + _plain_values(tensors)
+            self._meet_with_equal_variables(self._own.doing)
             try:
                 return self._own(tensors)
             except tf.errors.OpError:
+                cluster().has_lost_nccl |= self._uses_nccl
                 self._own = None  # Messages that were on their way would reach the next call.
                 self._reconcile_sharded_variables()
-                self._reconcile_plain_variables()
+                self._meet_with_equal_variables("recovering from an error")
                 raise
 
     def _build(self) -> "_OwnPart":
@@ -69,29 +80,33 @@ class ClusterExecutable:
             f"{self._doing} for the first time, on {_signature(self._program)}",
             [cluster().next_key, secrets.randbits(63)],
         )
-        backend = _WaryBackend(max(key for key, _ in notes))
+        backend = _DeferredBackend(max(key for key, _ in notes))
         program = _seeded(self._program, random.Random(notes[0][1]))
         with cluster().together("lowering"):
             own = _OwnPart(program, self._captures, self._shapes, self._config, backend)
         cluster().next_key = backend.instances.next_shared_key
-        with cluster().together("greeting"):
-            backend.greet()
-        self._reconcile_plain_variables()
+        own_answer = backend.kernels.uses_nccl_between_processes
+        self._uses_nccl = any(cluster().meet("choosing kernels", own_answer))
+        if self._uses_nccl and cluster().has_lost_nccl:
+            raise tf.errors.FailedPreconditionError(None, None, _NCCL_IS_LOST)
+        with cluster().together("warming up the collectives"):
+            backend.warm_up()
         return own
 
-    def _reconcile_plain_variables(self) -> None:
-        """Each process has its own. Once they are equal, the same updates keep them so."""
-        params = self._program.params[len(self._program.params) - len(self._captures) :]
-        plain = [
-            (handle, param.content)
-            for param, handle in zip(params, self._captures)
-            if isinstance(handle, tf.Tensor) and param.is_resource and param.content is not None
-        ]
-        plain = [(h, dtype) for h, dtype in plain if dtype not in (tf.variant, tf.resource)]
-        values = [tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h, dtype in plain]
-        if not _is_alike(values, "comparing plain variables"):
-            for (handle, _), value in zip(plain, values):
-                leaders = _leaders(value, Layout.replicated(all_hosts(), value.shape.rank))
+    def _meet_with_equal_variables(self, doing: str) -> None:
+        """Meets the others. A plain variable that differs among them takes the leader's value.
+
+        Each process has its own copy of such a variable, and Python may have changed just one.
+        """
+        variables = self._plain_variables
+        values = [tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h, dtype in variables]
+        if len(set(cluster().meet(doing, fingerprint_tensors(values)))) == 1:
+            return
+        own = [fingerprint_tensors([value]) for value in values]
+        by_variable = zip(*cluster().meet("comparing plain variables", own))
+        for (handle, _), value, fingerprints in zip(variables, values, by_variable):
+            if len(set(fingerprints)) > 1:
+                leaders = leaders_value(value, Layout.replicated(all_hosts(), value.shape.rank))
                 tf.raw_ops.AssignVariableOp(resource=handle, value=leaders.blocks[0])
 
     def _reconcile_sharded_variables(self) -> None:
@@ -116,43 +131,34 @@ class ClusterExecutable:
                     tf.raw_ops.AssignVariableOp(resource=handle, value=block)
 
 
-class _WaryBackend(RawOpsBackend):
-    """Greets the others only when told to, once it is sure that all have built their parts."""
+class _DeferredBackend(RawOpsBackend):
+    """Warms up its collectives only when told to, once all processes have built their parts."""
 
-    greet = RawOpsBackend.prepare
+    warm_up = RawOpsBackend.prepare
 
     def prepare(self) -> None:
         pass
 
 
 class _OwnPart(Executable):
+    """This process's part of a program. It is called after the processes have met."""
+
     doing: str
 
     def _launch(self, name: str, inputs: Sequence[Any], outputs: int) -> list[tf.Tensor]:
-        with cluster().together(self.doing) as manager:
+        with cluster().sharing_failure(self.doing) as manager:
             return tf_private.run_cancellable(name, inputs, outputs, manager)
 
 
-def shard_agreed(
-    wholes: Sequence[tf.Tensor], layouts: Sequence[Layout], doing: str
-) -> list[ShardedTensor]:
-    """Shards values that every process has made. If they came out differently, the leader's."""
-    specs = [TensorSpec(w.shape, w.dtype, layout) for w, layout in zip(wholes, layouts)]
-    for layout in layouts:
-        layout.mesh.check_runnable()
-    is_joint = spans_processes(device for layout in layouts for device in layout.mesh.devices)
-    if is_joint and not _is_alike(wholes, f"{doing} in {layouts}"):
-        return list(map(_leaders, wholes, layouts))
+def _plain_variables(program: Graph, captures: Sequence[Any]) -> list[tuple[tf.Tensor, tf.DType]]:
+    """The handle and the dtype of each ordinary tf.Variable that a program uses."""
+    params = program.params[len(program.params) - len(captures) :]
     return [
-        ShardedTensor(spec, blocks.split(whole, spec.layout, tuple(whole.shape)))
-        for whole, spec in zip(wholes, specs)
+        (handle, param.content)
+        for param, handle in zip(params, captures)
+        if isinstance(handle, tf.Tensor) and param.is_resource
+        if param.content is not None and param.content not in (tf.variant, tf.resource)
     ]
-
-
-def _is_alike(tensors: Sequence[tf.Tensor], doing: str) -> bool:
-    """Whether the tensors are the same in every process."""
-    dtypes = [tensor.dtype.name for tensor in tensors]
-    return len(set(cluster().meet(f"{doing} of {dtypes}", fingerprint_tensors(tensors)))) == 1
 
 
 def _plain_values(items: Sequence[Any]) -> str:
@@ -161,7 +167,7 @@ def _plain_values(items: Sequence[Any]) -> str:
     return f" with plain tensors {fingerprint_tensors(plain)}" if plain else ""
 
 
-def _leaders(whole: tf.Tensor, layout: Layout) -> ShardedTensor:
+def leaders_value(whole: tf.Tensor, layout: Layout) -> ShardedTensor:
     """The leader's tensor, of which each process is sent its own blocks."""
     shape = cluster().meet("taking the leader's value", whole.shape.as_list())[0]
     leader = Mesh({"process": 1}, cluster().hosts[:1])
@@ -170,15 +176,27 @@ def _leaders(whole: tf.Tensor, layout: Layout) -> ShardedTensor:
 
 
 def _copy(value: ShardedTensor, layout: Layout) -> ShardedTensor:
-    return value if value.layout == layout else _copier(value.spec, layout)([value])[0]
+    if value.layout == layout:
+        return value
+    pieces = Routing.whole(value.layout, layout, tuple(value.shape)).pieces
+    return send_pieces(value, pieces, TensorSpec(value.shape, value.dtype, layout))
+
+
+def send_pieces(value: ShardedTensor, pieces: Sequence[Piece], result: TensorSpec) -> ShardedTensor:
+    """Builds a tensor from pieces of another, which may lie on another mesh."""
+    return _exchanger(value.spec, tuple(pieces), result)([value])[0]
 
 
 @functools.lru_cache(maxsize=256)
-def _copier(spec: TensorSpec, layout: Layout) -> Callable[[Sequence[Any]], list[Any]]:
-    shape = tuple(spec.shape)
-    program = Graph([Value(spec.dtype, spec.layout.local_shape(shape), layout=spec.layout)])
-    block = Block(program.params[0], spec.layout, shape)
-    program.results = [copy_block(Builder(program.nodes, layout.mesh), block, layout)]
+def _exchanger(
+    source: TensorSpec, pieces: tuple[Piece, ...], result: TensorSpec
+) -> Callable[[Sequence[Any]], list[Any]]:
+    local_shape = source.layout.local_shape(tuple(source.shape))
+    program = Graph([Value(source.dtype, local_shape, layout=source.layout)])
+    block = Block(program.params[0], source.layout, tuple(source.shape))
+    b, shape = Builder(program.nodes, result.layout.mesh), tuple(result.shape)
+    program.results = [exchange(b, [block], pieces, result.layout, shape).value]
+    program.results[0].layout = result.layout
     return executable(program, [], [shape], Config())
 
 

@@ -1,25 +1,42 @@
 """Short digests by which processes learn that they hold the same tensors or programs."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.attrs import Opaque
+from tf_dtensor_rewrite.runtime import blocks
 
+_SMALL_ITEMS = 1 << 14  # Up to here Python hashes the bytes sooner than TensorFlow starts an op.
+_CHUNK_ITEMS = 1 << 24  # A large array is copied to a tensor only one chunk at a time.
 _PROCESS_OWN_ATTRS = frozenset({"token", "shared_name"})
 _TELLING_PRIVATE_ATTRS = frozenset({"_axes", "_join", "_split", "_routing"})
 
 
-def fingerprint_tensors(tensors: Sequence[tf.Tensor]) -> str:
+def fingerprint_tensors(tensors: Sequence[tf.Tensor | np.ndarray]) -> str:
+    """Equal for tensors or arrays that have the same shapes, dtypes and values."""
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(str(tensor.shape).encode())
-        if tensor.shape.num_elements():
-            digest.update(tf.fingerprint(tf.reshape(tensor, [1, -1])).numpy().tobytes())
+        shape, dtype = tuple(tensor.shape), tf.as_dtype(tensor.dtype)
+        digest.update(repr((shape, dtype.name)).encode())
+        if math.prod(shape) <= _SMALL_ITEMS and dtype != tf.string:
+            digest.update(np.asarray(tensor).tobytes())
+            continue
+        with blocks.on_host():
+            items = tensor.reshape(1, -1) if isinstance(tensor, np.ndarray) else _one_row(tensor)
+            for start in range(0, math.prod(shape), _CHUNK_ITEMS):
+                chunk = items[:, start : start + _CHUNK_ITEMS]
+                digest.update(tf.fingerprint(chunk).numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def _one_row(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tensor, np.array([1, tensor.shape.num_elements()], np.int64))
 
 
 def fingerprint_program(program: Graph) -> str:
