@@ -97,8 +97,8 @@ def run_op(op: str, inputs: Sequence[Any], attrs: tuple[Any, ...], outputs: int)
 
 def grappler_attrs() -> tuple[Any, ...]:
     """The attributes with which a call goes through Grappler, as a tf.function's does."""
-    options = context.context().function_call_options
-    return ("executor_type", options.executor_type, "config_proto", options.config_proto_serialized)
+    attrs = context.context().function_call_options.as_attrs()
+    return tuple(item for pair in attrs.items() for item in pair)
 
 
 def run_each(

@@ -19,9 +19,6 @@ from tf_dtensor_rewrite.grappler_like.cluster.levels import find_clusters
 from tf_dtensor_rewrite.targets.gpu.compilable import compiling_gpu
 from tf_dtensor_rewrite.targets.gpu.segments import segments
 
-_COSTLESS = VIEWS | {"Identity", "Bitcast", "ReadVariableOp"}
-"""Ops that hand on a buffer, where a compiled call would have to copy it."""
-
 
 def compile_segments(graph: Graph) -> Graph:
     gpus = {node: gpu for node in graph.nodes if (gpu := compiling_gpu(node))}
@@ -46,7 +43,14 @@ def _clusters(graph: Graph, gpus: Mapping[Node, str]) -> list[list[Node]]:
     room = 2 * len(graph.nodes) + 2
     lowest = {node: room * segment for node, segment in segments(graph.nodes, gpus).items()}
     clusters = find_clusters(graph.nodes, gpus, lowest=lowest, sinking=_updates(graph))
-    return [cluster for cluster in clusters if any(node.op not in _COSTLESS for node in cluster)]
+    return [cluster for cluster in clusters if not all(map(_is_trivial, cluster))]
+
+
+def _is_trivial(node: Node) -> bool:
+    """An op that only hands on a buffer, which a compiled call would copy, or one on scalars."""
+    if node.op in VIEWS or node.op in ("Identity", "Bitcast", "ReadVariableOp"):
+        return True
+    return not node.regions and all(value.shape == () for value in (*node.inputs, *node.outputs))
 
 
 def _is_first_read(node: Node) -> bool:
