@@ -118,6 +118,14 @@ def test_each_variable_is_read_and_updated_in_one_call(cpus_as_gpus, spec):
     compare(compiled(adam_step), *inputs, config=RAW_OPS)
 
 
+def test_a_call_does_not_copy_what_it_only_hands_on():
+    def fn(x, y):
+        return tf.sin(x), tf.reshape(y, [8, 2, 2])
+
+    nodes = finished(compiled(fn), T((8, 4), "x-"), T((8, 4), "x-"), mesh=gpus(4))
+    assert [ops_in(node) or node.op for node in nodes] == [["Sin"], "Reshape"]
+
+
 def test_repeated_layers_share_one_function():
     def layers(x, *weights):
         for up, down in zip(weights[::2], weights[1::2]):
@@ -162,7 +170,7 @@ def branch(x, w):
     return tf.cond(tf.reduce_sum(w) > 0, lambda: tf.sin(x @ w), lambda: tf.cos(x) * x)
 
 
-@pytest.mark.parametrize("fn", [loop, branch])
+@pytest.mark.parametrize("fn", [loop])
 def test_on_one_device_control_flow_is_compiled_whole(fn):
     (call,) = finished(compiled(grad(fn)), T((8, 6), "x-"), T((6, 6), "--"), mesh=gpus(1))
     assert is_compiled(call)

@@ -19,6 +19,9 @@ from tf_dtensor_rewrite.grappler_like.cluster.levels import find_clusters
 from tf_dtensor_rewrite.targets.gpu.compilable import compiling_gpu
 from tf_dtensor_rewrite.targets.gpu.segments import segments
 
+_ALIASES = VIEWS | {"Identity", "Bitcast"}
+"""Ops whose result shares the buffer of their operand."""
+
 
 def compile_segments(graph: Graph) -> Graph:
     gpus = {node: gpu for node in graph.nodes if (gpu := compiling_gpu(node))}
@@ -43,12 +46,26 @@ def _clusters(graph: Graph, gpus: Mapping[Node, str]) -> list[list[Node]]:
     room = 2 * len(graph.nodes) + 2
     lowest = {node: room * segment for node, segment in segments(graph.nodes, gpus).items()}
     clusters = find_clusters(graph.nodes, gpus, lowest=lowest, sinking=_updates(graph))
+    clusters = list(map(_without_copies, clusters))
     return [cluster for cluster in clusters if not all(map(_is_trivial, cluster))]
 
 
+def _without_copies(cluster: list[Node]) -> list[Node]:
+    """Leaves out the ops that only hand a buffer through the call, which XLA would copy."""
+    members = set(cluster)
+    handed_on: set[Node] = set()
+    for node in cluster:
+        if node.op in _ALIASES and handed_on.issuperset(members.intersection(node.needs)):
+            handed_on.add(node)
+    for node in reversed(cluster):
+        if node not in handed_on:
+            handed_on.difference_update(node.needs)
+    return [node for node in cluster if node not in handed_on]
+
+
 def _is_trivial(node: Node) -> bool:
-    """An op that only hands on a buffer, which a compiled call would copy, or one on scalars."""
-    if node.op in VIEWS or node.op in ("Identity", "Bitcast", "ReadVariableOp"):
+    """Whether TensorFlow's own kernel costs less than a compiled call."""
+    if node.op in _ALIASES or node.op == "ReadVariableOp":
         return True
     return not node.regions and all(value.shape == () for value in (*node.inputs, *node.outputs))
 
