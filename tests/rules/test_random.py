@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import X4, XY, T, assert_holds, compare, layout
+from tf_dtensor_rewrite.rules import random
 
 SEED = T((2,), dtype="int32", value=[3, 11])
 DRAWS = (
@@ -125,3 +126,34 @@ def test_chunks_of_rows_join_up_into_the_unsharded_numbers(shape, spec, monkeypa
         out=spec,
         tol=0,
     )
+
+
+@pytest.mark.parametrize(
+    ("shape", "spec", "dtype"),
+    [
+        ((2, 9, 5, 32), "---(xy)", tf.float32),
+        ((37, 11, 9), "-xy", tf.bfloat16),
+        ((41, 7, 3), "-(yx)-", tf.float16),
+    ],
+)
+def test_numbers_computed_from_their_positions_are_the_kernels(shape, spec, dtype, monkeypatch):
+    def draw(seed):
+        return tf.random.stateless_uniform(shape, seed, dtype=dtype)
+
+    monkeypatch.setattr(random, "_is_wasteful", lambda site, made: True)
+    program = compare(draw, SEED, mesh={"x": 2, "y": 4}, out=spec, tol=0)
+    assert not drawn_sizes(program)
+    assert not program.collectives
+
+
+@pytest.mark.parametrize("spec", ["--x-", "---x"])
+def test_attention_dropout_on_a_sharded_sequence_holds_only_blocks(spec):
+    def dropout(x):
+        return tf.nn.experimental.stateless_dropout(x, 0.1, [1, 2])
+
+    scores = dr.TensorSpec(
+        [4, 8, 4096, 4096], tf.float32, layout(spec, dr.Mesh.abstract({"x": 64}))
+    )
+    program = dr.function(dropout).lower(scores)
+    assert program.peak_bytes_per_device < 5 * 4 * (4 * 8 * 4096 * 4096 // 64)
+    assert not program.collectives
