@@ -36,6 +36,8 @@ def page() -> str:
         "| Ops | Mapping | Notes |\n|---|---|---|",
         *(f"| {', '.join(ops)} | {cells} |" for cells, ops in rows.items()),
         f"| {', '.join(sorted(ACCESSES))} | | a list or an optional is sharded like its elements |",
+        "| CudnnRNNV3, CudnnRNNBackpropV3 | | the batch divides |",
+        "| MapRows | | stands for a loop over [independent rows](#independent-rows) |",
     ]
     prose = PAGE.read_text(encoding="utf-8").partition(HEADING)[0]
     return "\n".join([prose + HEADING, *lines, ""])

@@ -29,6 +29,9 @@ NEVER_SHARDED = {"Identity"} | {
     op for op, rule in RULES.items() if isinstance(rule, Rule) and rule.mapping == "*->*"
 }
 
+# No user writes the first, and the others have no CPU kernel. They have test files of their own.
+TESTED_APART = {MAP_ROWS, "CudnnRNNV3", "CudnnRNNBackpropV3"}
+
 
 @pytest.fixture
 def sharded_ops(monkeypatch):
@@ -72,7 +75,7 @@ def with_garbage(fn, inputs, rng):
 
 
 def test_every_rule_has_a_sample():
-    lacking = set(RULES) - {MAP_ROWS} - {op for sample in SAMPLES.values() for op in sample.ops}
+    lacking = set(RULES) - TESTED_APART - {op for sample in SAMPLES.values() for op in sample.ops}
     assert not lacking, f"Add samples in tests/rules/samples for {sorted(lacking)}."
 
 

@@ -20,9 +20,3 @@ def einsum(node: Node) -> str:
     labels = [label for label in dict.fromkeys(equation) if label not in ".,->"]
     spare = (letter for letter in LETTERS if letter not in equation)
     return str(equation).translate({ord(c): next(spare) for c in labels if not c.isalpha()})
-
-
-@rule("SparseTensorDenseMatMul")
-def sparse_matmul(node: Node) -> str:
-    """The sparse matrix is whole, and the columns of the dense one divide."""
-    return f"*,*,*,{'n_' if node.attrs['adjoint_b'] else '_n'}->_n"

@@ -56,8 +56,9 @@ def _windowed(node: Node, operands: str, result: str) -> Rule | None:
     data_format, rank = attrs.get("data_format", ""), len(shapes["x"])
     if attrs["strides"] is None or attrs.get("ksize", ()) is None or "VECT" in data_format:
         return None
-    count, first = len(attrs["strides"]) - 2, data_format.startswith(("NC", "CHANNELS_FIRST"))
-    channel = rank - count - 1 if first else rank - 1
+    count = len(attrs["strides"]) - 2  # Of the spatial dimensions.
+    is_channels_first = data_format.startswith(("NC", "CHANNELS_FIRST"))
+    channel = rank - count - 1 if is_channels_first else rank - 1
     spatial = [dim for dim in range(rank - count - 1, rank) if dim != channel]
     # Attributes have an entry for each dimension, but only one for all those of the batch.
     entries = [dim - (rank - count - 2) for dim in spatial]
@@ -65,7 +66,7 @@ def _windowed(node: Node, operands: str, result: str) -> Rule | None:
     across = [n for key in (widths, attrs["strides"]) for n in _others(key or (), entries)]
     sizes = [*shapes.get("w", ()), shapes["x"][channel]]
     if not all(sizes) or any(n != 1 for n in across):
-        return None
+        return None  # A size is unknown, or the window slides across the batch or the channels.
 
     widths = [widths[entry] for entry in entries] if widths else shapes["w"][:count]
     windows = {
@@ -74,8 +75,10 @@ def _windowed(node: Node, operands: str, result: str) -> Rule | None:
         if all(shapes[role][d] for role in "xy" for d in spatial)
     }
     channels = _channels(node.op, shapes["x"][channel], shapes.get("w", ()))
+    # Width, height and depth are w, h and d. The batch is n, and then capitals if it has more.
     names = dict(zip(spatial[::-1], "whd" if windows else "___"))
-    dims = [names.get(dim) or f"n{string.ascii_uppercase}"[dim] for dim in range(rank)]
+    batch_names = "n" + string.ascii_uppercase
+    dims = [names.get(dim, batch_names[dim]) for dim in range(rank)]
     terms = {
         role: "".join([*dims[:channel], channels[role], *dims[channel + 1 :]]) for role in "xy"
     }
@@ -148,7 +151,7 @@ def _slide(geometry: _Geometry, site: Site) -> list[Value]:
 
 
 def _outside_image(site: Site) -> tuple[Block, Any]:
-    """The first operand, and what to put around it that no window will pick as its largest."""
+    """The first operand, and the value to pad it with. A maximum must never pick the padding."""
     op, block, dtype = site.node.op, site.blocks[0], site.inputs[0].dtype
     if not op.startswith(("MaxPool", "Dilation")):
         return block, None

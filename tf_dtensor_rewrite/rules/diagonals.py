@@ -9,6 +9,7 @@ from tf_dtensor_rewrite.collectives.block import cut, zero
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.layouts import Shape
 from tf_dtensor_rewrite.rules.rule import Rule, rule
+from tf_dtensor_rewrite.rules.shapes import swap_dims
 
 
 def _offsets(b: Builder, shape: Shape) -> Value:
@@ -91,7 +92,7 @@ def diagonal_part(node: Node) -> Rule | str | None:
     def decompose(b: Builder, node: Node, x: Value, *_: Value) -> Value:
         k, last = diagonal, x.rank - 1
         if x.layout and not x.layout.dims[-2]:  # Each row's item is found where the row lies.
-            x, k = b.Transpose(x, [*range(last - 1), last, last - 1]), -k
+            x, k = swap_dims(b, x, last - 1, last), -k
         columns = b.Maximum(b.Minimum(b.AddV2(b.iota(x.sizes[-2]), k), x.sizes[-1] - 1), 0)
         columns = b.BroadcastTo(columns, b.Slice(b.shape(x), [0], [last]))
         items = b.GatherV2(x, columns, last, batch_dims=last)

@@ -49,14 +49,16 @@ def equal(node: Node) -> str | None:
 def bitcast(node: Node) -> str:
     """A change of the item size adds or removes a last dimension."""
     added = node.output.rank - node.inputs[0].rank
-    return f"...{'_' * (added < 0)}->...{'_' * (added > 0)}"
+    return {-1: "..._->...", 0: "...->...", 1: "...->..._"}[added]
 
 
 @rule("Mul")
 def multiply(node: Node) -> Rule:
-    # With a factor that may be infinite, the terms could give inf - inf where their sum gives inf.
-    scales = [index for index in (1, 0) if _is_finite(node.inputs[index].const)]
-    return Rule("...,...->...", linear=(1 - scales[0],) if scales else ())
+    # A pending sum passes only a finite constant. Times infinity, its terms could give inf - inf.
+    for scaled, scale in ((0, 1), (1, 0)):
+        if _is_finite(node.inputs[scale].const):
+            return Rule("...,...->...", linear=(scaled,))
+    return Rule("...,...->...")
 
 
 @rule("Div RealDiv FloorDiv TruncateDiv Mod FloorMod TruncateMod Pow")

@@ -55,8 +55,9 @@ def crop_and_resize(node: Node) -> Rule:
 @rule("ResizeNearestNeighbor ResizeNearestNeighborGrad")
 def resize_nearest(node: Node) -> Rule | str:
     """Growing by a whole number only repeats pixels, which each block can do by itself."""
-    step = -1 if node.op.endswith("Grad") else 1
-    small, large = (node.inputs[0].sizes[1:3], node.output.sizes[1:3])[::step]
+    is_gradient = node.op.endswith("Grad")
+    given, made = node.inputs[0].sizes[1:3], node.output.sizes[1:3]
+    small, large = (made, given) if is_gradient else (given, made)
     repeats = all(m and n and n % m == 0 for m, n in zip(small, large))
     if not repeats or not node.attrs["half_pixel_centers"]:
         return "n__c->n__c"
@@ -64,7 +65,7 @@ def resize_nearest(node: Node) -> Rule | str:
     def resize(site: Site) -> list[Value]:
         return site.apply({1: site.b.const(site.local_shape()[1:3])})
 
-    mapping = "->".join(["nhwc", "n(hs)(wt)c"][::step])
+    mapping = "n(hs)(wt)c->nhwc" if is_gradient else "nhwc->n(hs)(wt)c"
     return Rule(mapping, whole="st", lower=functools.partial(run_on_blocks, run=resize))
 
 
@@ -77,5 +78,5 @@ def transform(node: Node) -> Rule:
 
 @rule("ExtractGlimpseV2")
 def glimpse(node: Node) -> Rule | None:
-    """Noise for what lies outside an image follows the whole batch."""
+    """The noise that may surround an image is drawn for the whole batch, so only zeros divide."""
     return Rule("n__c,*,n_->n__c", padding={2: 0}) if node.attrs["noise"] == "zero" else None

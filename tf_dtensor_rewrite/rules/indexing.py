@@ -83,7 +83,10 @@ def _index_type(indices: Value) -> tf.DType:
 
 
 def _checked(b: Builder, indices: Value, size: int) -> Value:
-    """The indices, after a lookup in a table of zeros has raised TensorFlow's own error on any."""
+    """The same indices, but using them raises TensorFlow's own error if one is out of range.
+
+    They are looked up in a table of zeros as long as the whole dimension, and the zeros are added.
+    """
     length, probes = b.const([size], indices.dtype), indices
     if size > _SMALL_TABLE:  # A long table is made only when it is sure to raise.
         is_bad = b.LogicalOr(b.Less(indices, 0), b.GreaterEqual(indices, size))

@@ -11,6 +11,7 @@ from tf_dtensor_rewrite.collectives.block import identity, positions
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
+from tf_dtensor_rewrite.rules.shapes import swap_dims
 from tf_dtensor_rewrite.rules.site import Site
 
 
@@ -23,6 +24,7 @@ def arg_extreme(node: Node) -> Rule | None:
     size = x.sizes[dim]
 
     def decompose(b: Builder, node: Node, x: Value, axis: Value) -> Value:
+        """Finds the best value, and then the lowest index that has it: two small reductions."""
         x = b.cast(x, tf.int32) if x.dtype.is_bool else x
         is_max = node.op == "ArgMax"
         if x.dtype.is_floating:  # The kernel looks for what beats the worst finite number: no NaN.
@@ -42,6 +44,10 @@ def arg_extreme(node: Node) -> Rule | None:
 
 @rule("TopKV2")
 def top_k(node: Node) -> Rule:
+    """Each device picks its k best, and then all pick the k best of those.
+
+    With `sorted=False` TensorFlow promises no order, and along a sharded dimension it is sorted.
+    """
     k, size = node.inputs[1].tolist(), node.inputs[0].sizes[-1]
 
     def lower(site: Site) -> list[Value]:
@@ -54,21 +60,52 @@ def top_k(node: Node) -> Rule:
             return site.apply({0: planner.reshard(b, block, block.layout.with_dim(last, ())).value})
         x = site.masked(0, identity("Max", x.dtype), "n")
         ranked = _without_nan(b, x, positions(b, block.layout, block.shape, last), k)
-        _, indices = site.apply({0: ranked})
+        _, indices = site.apply({0: ranked}, sorted=True)
         values = b.GatherV2(x, b.cast(indices, tf.int32), last, batch_dims=last)
         indices = b.cast(b.AddV2(indices, site.offset("n", indices.dtype)), indices.dtype)
         values, indices = (all_gather(b, v, site.axes["n"], last) for v in (values, indices))
-        winners = b.cast(site.apply({0: _without_nan(b, values, indices, k)})[1], tf.int32)
+        _, winners = site.apply({0: _without_nan(b, values, indices, k)}, sorted=True)
+        winners = b.cast(winners, tf.int32)
         return [b.GatherV2(v, winners, last, batch_dims=last) for v in (values, indices)]
 
-    # Unsorted results come in the order of the kernel's heap, which only the whole row gives.
-    # A sort has no candidates to pick, so its axes had better move to the batch.
-    is_divisible = k and (node.attrs["sorted"] or k == 1) and 2 * k < (size or 0)
-    return Rule("...n->..._,..._", whole="" if is_divisible else "n", reduction=None, lower=lower)
+    whole = "" if _picks_few(k, size) else "n"
+    return Rule("...n->..._,..._", whole=whole, reduction=None, lower=lower)
+
+
+def _picks_few(k: int | None, size: int | None) -> bool:
+    """If most items are picked, as in a sort, candidates save nothing over moving the axes."""
+    return bool(k and size and 2 * k < size)
+
+
+@rule("ApproxTopK")
+def approximate_top_k(node: Node) -> Rule:
+    """Along a sharded dimension it is the exact top k, which meets any target for the recall."""
+    x, k = node.inputs[0], node.attrs["k"]
+    dim = node.attrs["reduction_dimension"] % x.rank
+
+    def exactly(b: Builder, node: Node, x: Value) -> list[Value]:
+        last = x.rank - 1
+        if node.attrs["is_max_k"]:
+            values, indices = b.TopKV2(swap_dims(b, x, dim, last), k)
+        else:
+            negated, indices = b.TopKV2(swap_dims(b, b.Neg(x), dim, last), k)
+            values = b.Neg(negated)
+        return [swap_dims(b, result, dim, last) for result in (values, indices)]
+
+    picked = letters(x.rank, [dim], "_")
+    mapping = f"{letters(x.rank)}->{picked},{picked}"
+    # Without `aggregate_to_topk` the op returns all its candidates, of which there may be more.
+    if node.output.sizes[dim] != k or not _picks_few(k, x.sizes[dim]):
+        return Rule(mapping, whole=LETTERS[dim])
+    return Rule(mapping, reduction=None, awkward=LETTERS[dim], decompose=exactly)
 
 
 def _without_nan(b: Builder, x: Value, places: Value, k: int) -> Value:
-    """Ranks NaN as the kernel's heap does: first if it starts out in there, and otherwise last."""
+    """Replaces each NaN by a number that ranks as it does in the CPU's kernel.
+
+    That kernel starts its heap with the first k items, and every comparison with NaN is false. So a
+    NaN among those is never pushed out, and a later one never gets in.
+    """
     if not x.dtype.is_floating:
         return x
     best, worst = (b.const(identity(reduction, x.dtype), x.dtype) for reduction in ("Min", "Max"))

@@ -63,16 +63,8 @@ register_rule("L2Loss", "...->")
 register_rule("IsotonicRegression", Rule("..._->..._,..._", padding={0: 0}))
 
 
-@rule("ApproxTopK")
-def approximate_top_k(node: Node) -> str:
-    """What it finds depends on the size of the dimension, which therefore stays whole."""
-    rank = node.inputs[0].rank
-    dims = letters(rank, [node.attrs["reduction_dimension"] % rank], "_")
-    return f"{dims}->{dims},{dims}"
-
-
 def _histogram(site: Site) -> Value:
-    """Every value lands in some bin. The padding is sent to the first, and taken out again."""
+    """Every value lands in some bin. So the padding is counted in the first, then subtracted."""
     b, (values, layout, shape), dtype = site.b, site.blocks[0], site.node.output.dtype
     lowest, _ = b.Unpack(site.inputs[1], num=2)
     (counts,) = site.apply({0: site.masked(0, lowest)})

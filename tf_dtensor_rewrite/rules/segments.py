@@ -16,7 +16,7 @@ from tf_dtensor_rewrite.rules.site import Site, run_on_blocks
 
 @rule("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin")
 def unsorted_segment(node: Node) -> Rule:
-    """A negative segment is dropped, which hides padding and other devices' segments."""
+    """The kernel drops a negative segment, so padding and other devices' segments become -1."""
     if BY_EXAMPLE in node.attrs:
         lower_examples = functools.partial(run_on_blocks, run=_sum_by_example)
         return Rule("nk...,nk->(nc)...", whole="c", lower=lower_examples, padding={1: -1})
@@ -49,7 +49,7 @@ def _sum_by_example(site: Site) -> list[Value]:
 
 
 def _sizes(b: Builder, segments: Value, *count: Value) -> Value:
-    """How many rows each sorted segment has. The kernel raises if they are not sorted."""
+    """How many rows each segment has, found by a kernel that raises if they are not sorted."""
     op = "SparseSegmentSumWithNumSegments" if count else "SparseSegmentSum"
     return b.op(op, [1.0], b.ZerosLike(segments), segments, *count)
 
@@ -85,7 +85,7 @@ def _sparse_segment(
 ) -> Value:
     sizes = _sizes(b, segments, *count)
     rows = _widened(b, b.GatherV2(table, indices, 0))
-    # Adding nothing times the sizes keeps their check of the order where only a sum is wanted.
+    # A plain sum does not need the sizes. Adding zero times them keeps their check in the graph.
     checked = b.AddV2(segments, b.cast(b.Mul(b.Sum(sizes, 0), 0), segments.dtype))
     total = b.UnsortedSegmentSum(rows, checked, count[0] if count else b.Size(sizes))
     return b.cast(_averaged(b, node.op, total, sizes), table.dtype)

@@ -20,7 +20,11 @@ _SCANS = {
 
 @rule(" ".join(_SCANS))
 def scan(node: Node) -> Rule | None:
-    """Each device scans its block, starting from the totals of the blocks before it."""
+    """Each device scans its block, starting from the totals of the blocks before it.
+
+    For the blocks [1, 2] and [3, 4], the totals 3 and 7 are gathered. Their exclusive scan gives
+    the starts 0 and 3, which are added to the blocks' own scans [1, 3] and [3, 7].
+    """
     x, axis = node.inputs
     if axis.const is None or not x.rank:
         return None

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.collectives.block import Block
 from tf_dtensor_rewrite.collectives.exchange import exchange
 from tf_dtensor_rewrite.collectives.routing import Piece, everything
-from tf_dtensor_rewrite.graph import Node, Value
+from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.layouts import Layout, Shape
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
@@ -26,6 +26,13 @@ def transpose(node: Node) -> Rule | None:
         return None
     dims = letters(len(order))
     return Rule(f"{dims}->{''.join(dims[dim] for dim in order)}", linear=(0,))
+
+
+def swap_dims(b: Builder, x: Value, first: int, second: int) -> Value:
+    """The transpose that exchanges two dimensions, which may be the same one."""
+    order = list(range(x.rank))
+    order[first], order[second] = second, first
+    return x if first == second else b.Transpose(x, order)
 
 
 @rule("ExpandDims")
@@ -57,6 +64,13 @@ def reshape(node: Node) -> Rule:
 
 @functools.lru_cache(maxsize=4096)
 def _reshape_rule(before: Shape, after: Shape) -> Rule:
+    """Splits the dimensions of both shapes into the factors that they have in common.
+
+    From [6, 4] to [2, 12], the running products are 6, 24 and 2, 24. Sorted, they are 2, 6, 24,
+    and each divides the next. That gives factors of size 2, 3 and 4, and the rule `(ab)c->a(bc)`.
+    From [6, 4] to [4, 6] they do not divide. The leading dimensions then share one factor, and the
+    blocks exchange the elements that change owner.
+    """
     shapes, groups = (before, after), _groups(before, after)
     terms = [["_"] * len(shape) for shape in shapes]
     fresh = iter(LETTERS)
@@ -85,7 +99,11 @@ def _reshape_rule(before: Shape, after: Shape) -> Rule:
 
 
 def _groups(before: Shape, after: Shape) -> list[_Group]:
-    """Cuts both shapes wherever the elements before the cut, or after it, are as many."""
+    """Pairs the shortest runs of dimensions that hold the same elements in both shapes.
+
+    From [2, 3, 5, 4] to [6, 5, 2, 2], those are (2, 3) with (6), (5) with (5), and (4) with (2, 2).
+    An unknown size stops the search from the front, so a second one starts from the back.
+    """
 
     def cuts(left: Shape, right: Shape) -> list[tuple[int, int]]:
         found, i, j, sizes = [(0, 0)], 0, 0, [1, 1]
@@ -95,12 +113,12 @@ def _groups(before: Shape, after: Shape) -> list[_Group]:
             sizes = [left[i] if take[0] else 1, right[j] if take[1] else 1]
             i, j = i + take[0], j + take[1]
             while sizes[0] != sizes[1]:
-                side = int(sizes[1] < sizes[0])
+                side = 0 if sizes[0] < sizes[1] else 1  # The smaller run takes another dimension.
                 rest = right[j:] if side else left[i:]
                 if not rest or not rest[0]:
                     return found
                 sizes[side] *= rest[0]
-                i, j = i + 1 - side, j + side
+                i, j = (i, j + 1) if side else (i + 1, j)
             found.append((i, j))
         return found
 
@@ -153,7 +171,7 @@ def unpack(node: Node) -> str:
 
 @rule("Shape Size")
 def measure(node: Node) -> Rule:
-    """A shape with an unknown size: that one is measured, and the sharded ones are known."""
+    """Only shapes with an unknown size get here. That is measured on the block, as it is whole."""
 
     def lower(site: Site) -> Value:
         b, (x, layout, shape) = site.b, site.blocks[0]

@@ -3,6 +3,11 @@
 TensorFlow's kernel runs on the blocks unless a sharded dimension is cut. A static cut is then an
 exchange, and one index that comes at run time a lookup. Any other cut at run time gathers its
 dimension, and only that one.
+
+A cut is called late if its bounds come at run time (see `graph/selection.py`). An op that has both
+kinds is decomposed, so that each part gets its own treatment. With both dimensions of x sharded:
+
+    x[i, 2:6]  ->  row = Gather(x, i), which is a lookup; row[2:6], which is an exchange
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -41,7 +46,7 @@ def take(node: Node) -> Rule | None:
         value = exchange(b, [block], [piece], layout, taken.sizes).value
         return _regroup(b, value, taken.dropped, taken.added)
 
-    def in_steps(b: Builder, node: Node, x: Value, *bounds: Value) -> Value:
+    def decompose(b: Builder, node: Node, x: Value, *bounds: Value) -> Value:
         if found := _looked_up(b, node, taken, x, bounds):
             return b.StridedSlice(found.items, *found.bounds, **_masks(node))
         if node.op != "Slice":
@@ -55,8 +60,10 @@ def take(node: Node) -> Rule | None:
         return b.StridedSlice(b.Slice(x, begin, size), *static, **masks)
 
     mapping = f"{letters(len(taken.shape))}->{_slice_term(taken)}"
-    steps = _steps(taken, _lookups(node, taken))
-    return Rule(mapping, reduction=None, linear=(0,), lower=lower, decompose=in_steps, **steps)
+    restrictions = _restrictions(taken, _lookups(node, taken))
+    return Rule(
+        mapping, reduction=None, linear=(0,), lower=lower, decompose=decompose, **restrictions
+    )
 
 
 @rule("StridedSliceGrad")
@@ -81,7 +88,7 @@ def gradient(node: Node) -> Rule | None:
         piece = Piece(0, everything(taken.sizes), _box(taken))
         return exchange(b, [block], [piece], layout, taken.shape).value
 
-    def in_steps(b: Builder, node: Node, shape: Value, *operands: Value) -> Value:
+    def decompose(b: Builder, node: Node, shape: Value, *operands: Value) -> Value:
         *bounds, dy = operands
         (late, late_masks), (static, masks) = _split(b, node, taken, bounds)
         dy = b.StridedSliceGrad(_shape_between(b, taken, dy), *static, dy, **masks)
@@ -89,8 +96,8 @@ def gradient(node: Node) -> Rule | None:
 
     mapping = f"*,*,*,*,{_slice_term(taken)}->{letters(len(taken.shape))}"
     if unsure:
-        return Rule(mapping, whole=_spell({*unsure, *taken.cuts, *taken.late}), lower=lower)
-    return Rule(mapping, lower=lower, decompose=in_steps, **_steps(taken))
+        return Rule(mapping, whole=_factors({*unsure, *taken.cuts, *taken.late}), lower=lower)
+    return Rule(mapping, lower=lower, decompose=decompose, **_restrictions(taken))
 
 
 @rule("TensorStridedSliceUpdate ResourceStridedSliceAssign")
@@ -118,7 +125,7 @@ def update(node: Node) -> Rule | None:
         pieces = [Piece(0, kept, kept), Piece(1, everything(taken.sizes), _box(taken))]
         return exchange(site.b, [old, new], pieces, old.layout, taken.shape).value
 
-    def in_steps(b: Builder, node: Node, x: Value, *operands: Value) -> Value:
+    def decompose(b: Builder, node: Node, x: Value, *operands: Value) -> Value:
         *bounds, new = operands
         if found := _looked_up(b, node, taken, x, bounds):
             items = b.TensorStridedSliceUpdate(found.items, *found.bounds, new, **_masks(node))
@@ -132,10 +139,12 @@ def update(node: Node) -> Rule | None:
     dims = letters(len(taken.shape))
     mapping = f"{dims},*,*,*,{term}->{dims}"
     if any(taken.shape[dim] is not None for dim in unsure):
-        return Rule(mapping, whole=_spell({*unsure, *taken.cuts, *taken.late}))
+        return Rule(mapping, whole=_factors({*unsure, *taken.cuts, *taken.late}))
     if node.op == "ResourceStridedSliceAssign":
-        return Rule(mapping, awkward=_spell({*taken.cuts, *taken.late}), decompose=_assign_update)
-    return Rule(mapping, lower=lower, decompose=in_steps, **_steps(taken, _lookups(node, taken)))
+        return Rule(mapping, awkward=_factors({*taken.cuts, *taken.late}), decompose=_assign_update)
+    return Rule(
+        mapping, lower=lower, decompose=decompose, **_restrictions(taken, _lookups(node, taken))
+    )
 
 
 def _assign_update(b: Builder, node: Node, handle: Value, *operands: Value) -> list[Value]:
@@ -168,12 +177,16 @@ def _with_entries(b: Builder, vector: Value, changes: Mapping[int, int]) -> Valu
     return b.Pack([entry if n is None else n for n, entry in zip(entries, late)])
 
 
-def _steps(taken: Selection, lookups: Sequence[int] = ()) -> dict[str, Any]:
-    """An op with cuts at run time is taken apart if a lookup or a static cut is sharded."""
-    awkward = _spell({*lookups, *taken.cuts}) if taken.late else ""
+def _restrictions(taken: Selection, lookups: Sequence[int] = ()) -> dict[str, Any]:
+    """The rule's `whole` and `awkward` factors.
+
+    A late cut stays whole unless it is a lookup. If there is a late cut, then a sharded lookup or a
+    sharded static cut has the op decomposed.
+    """
+    awkward = _factors({*lookups, *taken.cuts}) if taken.late else ""
     # A Slice of a dimension's full size takes it whole, or else raises, on a block too.
     cut = {d for d, n in taken.late.items() if n != taken.shape[d] or d in taken.dropped}
-    return {"whole": _spell(cut - set(lookups)), "awkward": awkward}
+    return {"whole": _factors(cut - set(lookups)), "awkward": awkward}
 
 
 def _lookups(node: Node, taken: Selection) -> list[int]:
@@ -245,7 +258,7 @@ def _slice_term(taken: Selection) -> str:
     return "".join("_" if dim is None else LETTERS[dim] for dim in taken.result)
 
 
-def _spell(dims: Iterable[int]) -> str:
+def _factors(dims: Iterable[int]) -> str:
     return "".join(LETTERS[dim] for dim in sorted(dims))
 
 

@@ -18,7 +18,11 @@ def depth(node: Node) -> Rule | None:
 
 @rule("SpaceToBatch SpaceToBatchND BatchToSpace BatchToSpaceND")
 def batch(node: Node) -> Rule | None:
-    """The longer batch is a concatenation of short ones, one for each place in a patch."""
+    """With patches of 2 x 2, the longer batch is four short ones, one after another.
+
+    Each device makes its rows of all four, so a sharded batch needs the exchange of a concatenation
+    or of a split.
+    """
     spatial = node.inputs[1].sizes[0]  # Of the patch's shape, or of the margins.
     if spatial is None:
         return None

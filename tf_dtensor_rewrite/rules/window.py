@@ -4,6 +4,11 @@ Each device takes a run of the window's positions, and fetches the part of the i
 covers: its own block and a halo. The op then runs without padding of its own. For a result with an
 item a position, the run is the device's block. For one shaped like the image, such as a gradient,
 it is every position that touches the block, and what lies outside the block is cut off.
+
+For example, take 8 items on two devices, and a window of 3 with SAME padding. The second device
+owns positions 4-7, which cover items 3-8. It has 4-7, fetches item 3 from its neighbour, and fills
+item 8 as padding. For the gradient, positions 3-8 touch its block. They cover items 2-9, of which
+it keeps 4-7.
 """
 
 import dataclasses

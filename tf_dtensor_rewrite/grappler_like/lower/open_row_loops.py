@@ -14,10 +14,9 @@ from tf_dtensor_rewrite.collectives.block import filled
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.attrs import defaults
 from tf_dtensor_rewrite.graph.ops import MAP_ROWS
+from tf_dtensor_rewrite.graph.tf_private import RUN_ACROSS_DEVICES
 from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import inline
 from tf_dtensor_rewrite.rules.row_loops import ROW_FUNCTION, RowFunction
-
-_AS_DATAFLOW = {"_lower_using_switch_merge": True}
 
 
 def open_row_loops(graph: Graph) -> Graph:
@@ -38,7 +37,7 @@ def _loop(b: Builder, node: Node) -> list[Value]:
     cond.results = [Builder(cond.nodes).at(node).Less(*cond.params[:2])]
     regions = (cond, _body(node, function, carries))
     outputs = [value.like() for value in carries]
-    b.add("While", carries, defaults("While") | _AS_DATAFLOW, outputs, regions)
+    b.add("While", carries, defaults("While") | RUN_ACROSS_DEVICES, outputs, regions)
 
     lists, sums = _split(outputs[1 + len(node.inputs) :], function.stacked)
     stacks = [
@@ -58,7 +57,7 @@ def _body(node: Node, function: RowFunction, carries: Sequence[Value]) -> Graph:
     row = function.body.copy()
     for inner in row.walk():
         inner.device, inner.mesh = node.device, node.mesh
-        inner.attrs = inner.attrs | _AS_DATAFLOW if inner.regions else inner.attrs
+        inner.attrs = inner.attrs | RUN_ACROSS_DEVICES if inner.regions else inner.attrs
     results = inline(b, row, [b.GatherV2(value, index, 0) for value in mapped] + shared)
     totals = [
         b.TensorListSetItem(total, index, v) if total.is_handle else b.AddV2(total, v)

@@ -111,7 +111,11 @@ def _segment_sum_by_example(b: Builder, node: Node, bounds: dict[Value, int]) ->
 
 
 def _examples(indices: Value, size: int, bounds: dict[Value, int]) -> int:
-    """How many examples share `size` items, if each has a run of the indices to itself; or 0."""
+    """Into how many examples the indices fall, or 0 if they cannot be shown to keep to them.
+
+    They must be `i + starts`, where an earlier op has shown that i is below some c, and the starts
+    are 0, c, 2c, ... up to `size`, each repeated equally often.
+    """
     indices, terms = _unviewed(indices), []
     while (node := indices.node) and node.op == "AddV2" and node.inputs[0].shape == indices.shape:
         if (term := counted(node.inputs[1])) is None:

@@ -134,7 +134,9 @@ def _fold_branch(b: Builder, node: Node) -> list[Value] | None:
     for region in node.regions:
         _fold_region(region, operands, [True] * len(operands))
     if isinstance(choice, int):
-        index = int(not choice) if node.op.endswith("If") else choice
+        index = choice  # A Case takes its last branch for an index out of range.
+        if node.op.endswith("If"):
+            index = 0 if choice else 1
         return inline(b, node.regions[index if 0 <= index < len(node.regions) else -1], operands)
     outputs = list(node.outputs)
     for index, output in enumerate(node.outputs):
@@ -148,7 +150,11 @@ def _fold_branch(b: Builder, node: Node) -> list[Value] | None:
 
 
 def _fold_loop(b: Builder, node: Node) -> list[Value]:
-    """Supposes that each carry keeps its type, and gives up what the body shows to be untrue."""
+    """Finds the shape that each carry has in every iteration, and folds the body for that.
+
+    The first guess is the operand's shape. If a carry enters as [2, 3] and the body returns [4, 3],
+    the guess becomes [None, 3] and the body is folded again, until no guess changes.
+    """
     cond, body = node.regions
     fixed = [param is result for param, result in zip(body.params, body.results)]
     widened = node.inputs

@@ -33,7 +33,10 @@ def _sweep(graph: Graph, roots: Iterable[Value], *, change: bool) -> set[Value]:
 
 
 def _trim(node: Node, live: set[Value], change: bool) -> list[Value]:
-    """The operands of a loop or a branch that its live outputs and its effects need."""
+    """The operands of a loop or a branch that its live outputs and its effects need.
+
+    In a loop, a carry that a live one reads is live too, so the search repeats until none is added.
+    """
     is_loop = node.op in LOOPS
     outputs = {index for index, value in enumerate(node.outputs) if value in live}
     while True:
@@ -47,7 +50,8 @@ def _trim(node: Node, live: set[Value], change: bool) -> list[Value]:
         if not is_loop or operands == outputs:
             break
         outputs = operands
-    inputs = node.inputs[: int(not is_loop)] + _pick(node.region_inputs, operands)
+    predicate = [] if is_loop else node.inputs[:1]
+    inputs = predicate + _pick(node.region_inputs, operands)
     if change:
         node.inputs, node.outputs = inputs, _pick(node.outputs, outputs)
         for index, value in enumerate(node.outputs):

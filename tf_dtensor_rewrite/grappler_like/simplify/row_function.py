@@ -110,10 +110,8 @@ class RowLoop:
         items, terms = list(self._items.values()), list(self._terms.values())
         body = prune(Graph([], self._row.nodes, items + terms))
         uses = body.uses()
-        mapped, shared = (
-            {value: param for value, param in pairs.items() if uses[param] or pairs is self.mapped}
-            for pairs in (self.mapped, self.shared)
-        )
+        mapped = self.mapped
+        shared = {value: param for value, param in self.shared.items() if uses[param]}
         body.params = [*mapped.values(), *shared.values()]
         inline(b, Graph(nodes=self._before.nodes), [])
         inputs = [b.const(self._count), *mapped, *shared]
@@ -166,7 +164,7 @@ class RowLoop:
                     self._items[port] = self._copy(item)
             elif result.node and self._additions.get(result.node) is param:
                 terms = [self._copy(value) for value in result.node.inputs if value is not param]
-                self._terms[port] = self._row.AddN(terms) if terms[1:] else terms[0]
+                self._terms[port] = self._row.AddN(terms) if len(terms) > 1 else terms[0]
             else:
                 _require(param is result)
         results = [*self._items.values(), *self._terms.values()]
@@ -308,7 +306,7 @@ class RowLoop:
         _require(all(_maker(v) == "ZerosLike" and _length(v) == self._count for v in starts))
         items = [self._copy(each.item) for each in lists if each.item]
         _require(items)
-        total = self._row.AddN(items) if items[1:] else items[0]
+        total = self._row.AddN(items) if len(items) > 1 else items[0]
         self._copies[total] = total
         return _List(next(iter(starts), None), total)
 

@@ -46,7 +46,7 @@ def _before_broadcast(value: Value) -> Value:
     """What was repeated along dimensions of size 1 to make a value, or else the value."""
     if not (maker := _maker(value, "Tile", "BroadcastTo", "Fill")):
         return value
-    source = maker.inputs[int(maker.op == "Fill")]
+    source = maker.inputs[1] if maker.op == "Fill" else maker.inputs[0]
     pairs = zip(source.sizes[::-1], value.sizes[::-1])
     return source if source.is_static and all(n in (1, size) for n, size in pairs) else value
 
@@ -60,6 +60,7 @@ def _as_scalar(b: Builder, value: Value) -> Value:
 
 
 def _broadcast_later(b: Builder, node: Node) -> Value | None:
+    """Runs an elementwise op before the broadcasts that made its operands."""
     operands = list(map(_before_broadcast, node.inputs))
     if node.op == "Mul" and node.output.shape in (v.shape for v in operands if v.const is None):
         operands = [_as_scalar(b, value) for value in operands]
@@ -71,7 +72,7 @@ def _broadcast_later(b: Builder, node: Node) -> Value | None:
             return None
         full = [value for value in operands if value.shape == node.output.shape]
         terms = [value for value in operands if value not in full]
-        result, *terms = terms + ([b.AddN(full)] if full[1:] else full)
+        result, *terms = terms + ([b.AddN(full)] if len(full) > 1 else full)
         for term in terms:
             result = b.AddV2(result, term)
     else:
@@ -100,6 +101,7 @@ def _matmul(b: Builder, node: Node) -> Value | None:
 
 
 def _sum_of_products(b: Builder, node: Node) -> Value | None:
+    """A sum over the batch of a batched product is one product, as in a weight's gradient."""
     product, axes = _maker(node.inputs[0], "BatchMatMulV2"), node.inputs[1].const
     if product is None or axes is None or node.output.dtype not in (tf.float32, tf.float64):
         return None
