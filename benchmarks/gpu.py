@@ -38,7 +38,7 @@ def measure(step: Callable[[], float], options: argparse.Namespace) -> Figures:
         start = time.perf_counter()
         loss = step()
         times.append(time.perf_counter() - start)
-    peak = tf.config.experimental.get_memory_info(f"{options.device}:0")["peak"]
+    peak = tf.config.experimental.get_memory_info("GPU:0")["peak"] if options.device == "GPU" else 0
     return Figures(statistics.median(times[WARM_UP:]), peak, loss)
 
 

@@ -22,7 +22,12 @@ class Step:
     """
 
     def __init__(
-        self, step: Callable[..., Any], distribution: Distribution, *, autograph: bool = False
+        self,
+        step: Callable[..., Any],
+        distribution: Distribution,
+        *,
+        autograph: bool = False,
+        jit_compile: bool = False,
     ) -> None:
         def split(tensor: Any) -> Any:
             is_dense = isinstance(tensor, tf.Tensor)
@@ -33,7 +38,7 @@ class Step:
             return step(tf.nest.map_structure(split, data), *args, **kwargs)
 
         def partition() -> Function:
-            traced = tf.function(on_batch, autograph=autograph)
+            traced = tf.function(on_batch, autograph=autograph, jit_compile=jit_compile or None)
             return Function(traced, distribution.mesh, distribution.config)
 
         self.partition, self.function = partition, partition()

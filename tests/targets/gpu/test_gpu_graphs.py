@@ -110,3 +110,5 @@ def test_an_update_without_a_kernel_works_on_a_copy_on_the_host(monkeypatch):
     assert_holds(v, np.arange(8.0) * 2, 0)
     updates = [node for node in double.lower().graph_def.node if "Apply" in node.op]
     assert [node.device for node in updates] == [mesh.devices[0]] * 4
+    stored = [node for node in double.lower().graph_def.node if node.op == "VarHandleOp"]
+    assert len({node.attr["shared_name"].s for node in stored}) == 3

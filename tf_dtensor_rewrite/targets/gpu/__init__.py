@@ -7,7 +7,7 @@ from tf_dtensor_rewrite.targets.gpu import compile_segments, place_on_host
 from tf_dtensor_rewrite.targets.protocol import Job, OwnPasses, Pass, Target
 
 PASSES: dict[str, Pass] = {
-    "place_on_host": lambda graph, job: place_on_host.place_on_host(graph),
+    "place_on_host": lambda graph, job: place_on_host.place_on_host(graph, portable=job.portable),
     "compile_segments": lambda graph, job: compile_segments.compile_segments(graph),
 }
 

@@ -6,6 +6,8 @@ A host cannot reach into a GPU's variable, so such an op works on a copy, which 
 In a function with `jit_compile=True`, an op that XLA can compile stays on its GPU instead.
 """
 
+import functools
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,9 +19,10 @@ from tf_dtensor_rewrite.layouts.devices import host_of, is_gpu
 from tf_dtensor_rewrite.targets.gpu.compilable import compiling_gpu, fits_gpu
 
 
-def place_on_host(graph: Graph) -> Graph:
-    has_gpus = any(is_gpu(node.device) for node in graph.walk())
-    return rewrite_nodes(graph, _place) if has_gpus else graph
+def place_on_host(graph: Graph, *, portable: bool) -> Graph:
+    if not any(is_gpu(node.device) for node in graph.walk()):
+        return graph
+    return rewrite_nodes(graph, functools.partial(_place, portable=portable))
 
 
 def has_gpu_kernel(op: str, attrs: Mapping[str, Any]) -> bool:
@@ -27,7 +30,7 @@ def has_gpu_kernel(op: str, attrs: Mapping[str, Any]) -> bool:
     return not all(kernels.misfits(op, attrs, "GPU", "DEFAULT"))
 
 
-def _place(b: Builder, node: Node) -> Sequence[Value] | None:
+def _place(b: Builder, node: Node, *, portable: bool) -> Sequence[Value] | None:
     if not is_gpu(node.device) or node.regions or has_gpu_kernel(node.op, node.attrs):
         return None
     if compiling_gpu(node) and all(v.dtype != tf.variant for v in (*node.inputs, *node.outputs)):
@@ -40,8 +43,10 @@ def _place(b: Builder, node: Node) -> Sequence[Value] | None:
     copies = {}
     for handle in handles:
         value = b.on(gpu).ReadVariableOp(handle, dtype=handle.content)
+        # Loading a SavedModel turns the anonymous name into an ordinary one, which all would share.
+        name = f"host_copy_{uuid.uuid4().hex}" if portable else tf_private.ANONYMOUS
         copies[handle] = b.on(node.device).VarHandleOp(
-            dtype=value.dtype, shape=tf.TensorShape(handle.shape), shared_name=tf_private.ANONYMOUS
+            dtype=value.dtype, shape=tf.TensorShape(handle.shape), shared_name=name
         )
         b.AssignVariableOp(copies[handle], value)
     inputs = [copies.get(value, value) for value in node.inputs]
