@@ -13,7 +13,7 @@ from tf_dtensor_rewrite.runtime.check import Mismatch, check
 from tf_dtensor_rewrite.runtime.cluster.parts import from_local
 from tf_dtensor_rewrite.runtime.dataset import distribute_dataset, distribute_datasets_from_function
 from tf_dtensor_rewrite.runtime.function import Function, function
-from tf_dtensor_rewrite.runtime.initialize import initialize
+from tf_dtensor_rewrite.runtime.initialize import any_process, initialize
 from tf_dtensor_rewrite.runtime.resharding import copy_to_mesh, relayout, shard
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 from tf_dtensor_rewrite.runtime.variable import Variable
@@ -35,6 +35,7 @@ __all__ = [
     "TensorSpec",
     "UnsupportedError",
     "Variable",
+    "any_process",
     "auto_layouts",
     "auto_plan",
     "check",

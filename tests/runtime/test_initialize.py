@@ -21,22 +21,33 @@ def started():
     [
         ("", "is not set"),
         ("{cluster}", "is not JSON"),
-        ([], "no 'cluster' section"),
+        ([], "no 'task' section"),
+        ({"task": FIRST}, "no 'cluster' section"),
         ({"cluster": TWO}, "no 'task' section"),
         ({"cluster": TWO, "task": {"type": "worker", "index": 2}}, "not in its cluster"),
-        ({"cluster": TWO, "task": {"type": "worker"}}, "not in its cluster"),
+        ({"cluster": TWO, "task": {"type": "worker"}}, "no 'index' to say which of the 2"),
         ({"cluster": TWO, "task": {"type": ["chief"], "index": 0}}, "not in its cluster"),
         ({"cluster": TWO | {"ps": ["127.0.0.1:2224"]}, "task": FIRST}, "the job 'ps'"),
         ({"cluster": {"worker": ["127.0.0.1"]}, "task": FIRST}, "host:port"),
         ({"cluster": {"worker": "127.0.0.1:2222"}, "task": FIRST}, "host:port"),
         ({"cluster": {"worker": ["127.0.0.1:2222"] * 2}, "task": FIRST}, "same address"),
         ({"cluster": TWO, "task": FIRST}, "already started"),
+        ({"cluster": TWO | {"ps": []}, "task": {"type": "ps", "index": 0}}, "not in its cluster"),
     ],
 )
 def test_says_what_is_wrong(monkeypatch, config, message):
     monkeypatch.setenv("TF_CONFIG", config if isinstance(config, str) else json.dumps(config))
     with pytest.raises(dr.MeshError, match=message):
         dr.initialize()
+
+
+@pytest.mark.parametrize("listed", [{}, {"evaluator": ["127.0.0.1:2224"]}])
+def test_an_evaluator_stays_on_its_own(monkeypatch, listed):
+    config = {"cluster": TWO | listed, "task": {"type": "evaluator", "index": 0}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(config))
+    dr.initialize()
+    assert len(dr.Mesh({"x": 2}).local) == 2
+    assert [dr.any_process(flag) for flag in (False, True)] == [False, True]
 
 
 def test_a_mesh_of_another_process_points_to_initialize():

@@ -20,7 +20,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.operators import control_flow
-from tensorflow.python.checkpoint.checkpoint import TrackableSaver
+from tensorflow.python.checkpoint import checkpoint
 from tensorflow.python.checkpoint.functional_saver import MultiDeviceSaver
 from tensorflow.python.data.ops.dataset_ops import _VariantDataset as VariantDataset
 from tensorflow.python.eager import context, core, execute, record
@@ -34,6 +34,7 @@ from tensorflow.python.ops import handle_data_util
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, variable_accessed
 from tensorflow.python.saved_model.save_context import in_save_context
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
+from tensorflow.python.training.saving.saveable_object_util import SaveableCompatibilityConverter
 
 __all__ = [
     "AttrValue",
@@ -51,7 +52,6 @@ __all__ = [
     "SaveableObject",
     "SavedModel",
     "TrackableObjectGraph",
-    "TrackableSaver",
     "UnliftableError",
     "VariantDataset",
     "context",
@@ -383,3 +383,28 @@ class _WrapperSpec(tf.TypeSpec):
 
     def _from_components(self, components: Sequence[tf.Tensor]) -> Any:
         return self._kind(components[0], *self._facts)
+
+
+WRITE_CHECKPOINT = tf.train.Checkpoint, "_write"
+"""The method, by its class and name, that `save`, `write` and a CheckpointManager all call."""
+WRITE_FILES = checkpoint.TrackableSaver, "_save_cached_when_graph_building"
+"""The method that it calls in turn, unless the save is asynchronous, to write the files."""
+
+record_latest_checkpoint: Callable[[str], None] = checkpoint._update_checkpoint_state_internal
+run_write_callbacks: Callable[[Sequence[Any], str], None] = checkpoint._execute_callbacks
+
+
+def saver_of(owner: tf.train.Checkpoint) -> Any:
+    return owner._saver
+
+
+def checkpoint_entries(saver: Any, graph_tensor: Any = None) -> tuple[dict[Any, Any], Any, Any]:
+    """What a saver would write for each object, a session's feeds, and the registered savers."""
+    entries, feeds, registered, _ = saver._gather_serialized_tensors(graph_tensor)
+    return entries, feeds, registered
+
+
+def written_by(entry: Any) -> list[Any]:
+    """The object behind each SaveableObject of a checkpoint's entry, if it has any."""
+    has_saveables = isinstance(entry, SaveableCompatibilityConverter)
+    return [saveable.op for saveable in entry.saveables] if has_saveables else []

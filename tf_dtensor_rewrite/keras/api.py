@@ -12,9 +12,9 @@ from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError
 from tf_dtensor_rewrite.keras import hooks, keras_private, weights
 from tf_dtensor_rewrite.keras.distribution import Distribution
-from tf_dtensor_rewrite.keras.patching import setting
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
+from tf_dtensor_rewrite.runtime.patching import setting
 from tf_dtensor_rewrite.runtime.tensor import TensorSpec
 from tf_dtensor_rewrite.search import Plan
 

@@ -25,9 +25,9 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.keras import keras_private, processes, weights
-from tf_dtensor_rewrite.keras.patching import Method, setting, wrap
 from tf_dtensor_rewrite.layouts.devices import cluster_hosts, spans_processes
 from tf_dtensor_rewrite.runtime.cluster.roll_call import cluster
+from tf_dtensor_rewrite.runtime.patching import Method, setting, wrap
 
 _TOKEN_LENGTH = 8
 

@@ -17,10 +17,10 @@ import tensorflow as tf
 from tf_dtensor_rewrite.keras import keras_private, steps, weights
 from tf_dtensor_rewrite.keras.auto_step import step_of
 from tf_dtensor_rewrite.keras.distribution import Distribution
-from tf_dtensor_rewrite.keras.patching import Method, setting, wrap
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.runtime import source_lines
 from tf_dtensor_rewrite.runtime.context import is_partitioning
+from tf_dtensor_rewrite.runtime.patching import Method, setting, wrap
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,13 +10,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_dtensor_rewrite.keras.patching import Method, setting, wrap
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.layouts.devices import cluster_hosts, spans_processes
 from tf_dtensor_rewrite.runtime import blocks
 from tf_dtensor_rewrite.runtime.cluster.batches import Pipelines, global_batch
 from tf_dtensor_rewrite.runtime.cluster.fingerprints import fingerprint_tensors
 from tf_dtensor_rewrite.runtime.cluster.sources import fingerprint_dataset
+from tf_dtensor_rewrite.runtime.patching import Method, setting, wrap
 from tf_dtensor_rewrite.runtime.resharding import shard
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
 

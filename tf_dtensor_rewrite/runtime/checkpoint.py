@@ -29,21 +29,28 @@ class _Slices(SaveableObject):
 
     def __init__(self, variable: Any, name: str) -> None:
         self.variable, self.shape = variable, tuple(variable.shape)
-        everyones = blocks.extents(variable.layout, self.shape)
         local = variable.layout.mesh.local
-        writers = {extent: index for index, extent in reversed(list(enumerate(everyones)))}
-        self.extents = [e for e in dict.fromkeys(everyones[i] for i in local) if all(e.sizes)]
+        extents = blocks.extents(variable.layout, self.shape)
+        first_holders: dict[Extent, int] = {}
+        for position, extent in enumerate(extents):
+            first_holders.setdefault(extent, position)
+        held = dict.fromkeys(extents[position] for position in local)
+        self.extents = [extent for extent in held if all(extent.sizes)]
         specs = []
         for extent in self.extents:
             read: Callable[[], tf.Tensor | None] = _nothing
-            if writers[extent] in local:
-                read = functools.partial(self._read, local.index(writers[extent]), extent)
+            if first_holders[extent] in local:
+                read = functools.partial(self._read, local.index(first_holders[extent]), extent)
             info = tf.Variable.SaveSliceInfo(name, self.shape, extent.begin, extent.sizes)
             specs.append(SaveSpec(read, info.spec, name, variable.dtype, own_host()))
+        self._blocks: Sequence[tf.Tensor] = ()
         super().__init__(variable, specs, name)
 
     def _read(self, place: int, extent: Extent) -> tf.Tensor:
-        return blocks.trim(self.variable.read_block(place), extent.sizes)
+        # All blocks are read at once, so that they are of one step even if another thread trains.
+        if not self._blocks:
+            self._blocks = self.variable.read_sharded().blocks
+        return blocks.trim(self._blocks[place], extent.sizes)
 
     def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Any) -> Any:
         variable, restored = self.variable, dict(zip(self.extents, restored_tensors))

@@ -1,4 +1,4 @@
-"""The two tools from which the hooks into Keras are made."""
+"""The two tools from which the hooks into Keras and into checkpoints are made."""
 
 import contextlib
 import contextvars
