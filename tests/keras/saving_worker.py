@@ -1,5 +1,6 @@
 """One of two processes that save one model, all with the same script and the same paths."""
 
+import importlib.util
 import os
 import pathlib
 import sys
@@ -15,6 +16,7 @@ from tests.keras.twins import LOSS, MEGATRON, X, Y, assert_close, mlp, seeded  #
 
 FOLDER, MESH = pathlib.Path(sys.argv[1]), dr.Mesh({"model": 2})
 PROCESS = MESH.local[0]
+HAS_KERAS_HUB = importlib.util.find_spec("keras_hub") is not None
 
 
 def compiled(model):
@@ -73,7 +75,7 @@ def a_failed_write_raises_in_all_and_keeps_the_old_file(model, folder):
         raise OSError("No space left on device")
 
     layer.save_own_variables = fill_the_disk  # The layer before it has been gathered by then.
-    with pytest.raises(Exception, match="No space left"):
+    with pytest.raises(OSError, match="No space left"):
         model.save(path)
     del layer.save_own_variables
     assert writers == ([] if PROCESS else [0])
@@ -124,6 +126,20 @@ def a_layer_is_traced_for_its_shape_without_its_weights(_, folder):
         assert Scale()(keras.Input((6,))).shape == (None, 6)
 
 
+def presets_and_lora_weights_open_right_after_they_are_saved(_, folder):
+    import keras_hub
+
+    sizes = {"num_layers": 1, "num_heads": 2, "hidden_dim": 4, "intermediate_dim": 4}
+    backbone = keras_hub.models.GPT2Backbone(vocabulary_size=8, max_sequence_length=4, **sizes)
+    dr.keras.distribute(backbone, MESH, {"embeddings": ["model", None]})
+    backbone.save_to_preset(str(folder / "preset"))
+    loaded = keras_hub.models.Backbone.from_preset(str(folder / "preset"))
+    backbone.enable_lora(2)
+    backbone.save_lora_weights(str(folder / "tuned.lora.h5"))
+    loaded.load_lora_weights(str(folder / "tuned.lora.h5"))
+    assert_close(loaded.get_weights(), backbone.get_weights(), 0)
+
+
 trained = sharded()
 fit(trained)
 for check in (
@@ -132,6 +148,7 @@ for check in (
     callbacks_save_and_resume,
     a_layer_is_traced_for_its_shape_without_its_weights,
     paths_of_their_own_each_get_a_file,
+    *([presets_and_lora_weights_open_right_after_they_are_saved] if HAS_KERAS_HUB else []),
 ):
     (FOLDER / check.__name__).mkdir(exist_ok=True)
     check(trained, FOLDER / check.__name__)

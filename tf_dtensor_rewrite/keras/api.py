@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError
-from tf_dtensor_rewrite.keras import hooks, keras_private, weights
+from tf_dtensor_rewrite.keras import files, hooks, keras_private, weights
 from tf_dtensor_rewrite.keras.distribution import Distribution
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
@@ -58,6 +58,7 @@ def distribute(
         weights.mark_distributed(weight, holders.get(id(weight)), distribution)
     for optimizer in weights.optimizers(model):
         weights.shard_slots(optimizer, variables)
+    files.install_in_keras_hub()
     return model
 
 
@@ -78,6 +79,7 @@ def scope(
             "inside the scope: give it a keras.Input, or call model.build(input_shape)."
         )
     opened.distribution.check_patterns(opened.paths)
+    files.install_in_keras_hub()
 
 
 def lower(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> Program:
@@ -91,8 +93,7 @@ def lower(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) 
             f"The model {model.name!r} has no training step to plan. Call dr.keras.distribute and "
             "model.compile first."
         )
-    batch = (x, y, sample_weight)
-    batch = tf.nest.map_structure(lambda leaf: _split_spec(leaf, distribution), batch)
+    batch = tf.nest.map_structure(lambda t: _split_spec(t, distribution), (x, y, sample_weight))
     return hooks.partitioned_step(model, "train", distribution).lower(batch)
 
 

@@ -16,6 +16,7 @@ import functools
 import os
 import pathlib
 import shutil
+import sys
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -60,6 +61,20 @@ def install() -> None:
     wrap(keras_private.file_utils, "makedirs", _make_folders)
 
 
+def install_in_keras_hub() -> None:
+    """keras-hub writes presets and LoRA's weights itself. It is hooked only if it is in use."""
+    hub = sys.modules.get("keras_hub")
+    if cluster_hosts() and hub is not None:
+        _hook_keras_hub(hub.models)
+
+
+@functools.cache
+def _hook_keras_hub(models: Any) -> None:
+    wrap(models.Backbone, "save_lora_weights", _save)
+    for owner in models.Backbone, models.Task:
+        wrap(owner, "save_to_preset", _save_preset)
+
+
 def _save(
     original: Method,
     model: Any,
@@ -69,20 +84,28 @@ def _save(
     **kwargs: Any,
 ) -> None:
     """Stands in for each function of Keras that writes a model or its weights to a path."""
-    if not (isinstance(filepath, str | os.PathLike) and _needs_one_writer(model)):
-        original(model, filepath, *args, **kwargs)
-        return
-    if kwargs.get("zipped", True):
-        folder, name = os.path.split(filepath)
-        destination = _Destination(folder, name, makes_folder)
-    else:
-        destination = _Destination(os.fspath(filepath))
 
-    def write(folder: str) -> None:
-        path = os.path.join(folder, destination.name) if destination.name else folder
+    def write(path: Any) -> None:
         original(model, path, *args, **kwargs)
 
-    _run_in_writer(model, destination, lambda: _write_and_rename(destination, write))
+    if not (isinstance(filepath, str | os.PathLike) and _needs_one_writer(model)):
+        write(filepath)
+    elif kwargs.get("zipped", True):
+        folder, name = os.path.split(filepath)
+        destination = _Destination(folder, name, makes_folder)
+        _write_once(model, destination, lambda inside: write(os.path.join(inside, name)))
+    else:
+        _write_once(model, _Destination(os.fspath(filepath)), write)
+
+
+def _save_preset(original: Method, model: Any, preset_dir: Any, *args: Any, **kwargs: Any) -> None:
+    def write(folder: Any) -> None:
+        original(model, folder, *args, **kwargs)
+
+    if _needs_one_writer(model):
+        _write_once(model, _Destination(os.fspath(preset_dir)), write)
+    else:
+        write(preset_dir)
 
 
 def _export(original: Method, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> None:
@@ -101,7 +124,7 @@ def _write_backup(original: Method, callback: keras.callbacks.BackupAndRestore) 
     destination = _Destination(os.fspath(callback.backup_dir))
 
     def write(folder: str) -> None:
-        if folder == destination.folder:
+        if folder == destination.folder:  # It is remote, so there is no hidden folder.
             original(callback)
             return
         original(keras_private.backing_up_into(callback, pathlib.Path(folder)))
@@ -110,7 +133,7 @@ def _write_backup(original: Method, callback: keras.callbacks.BackupAndRestore) 
                 shutil.copyfile(previous, os.path.join(folder, f"{previous.name}.bkp"))
 
     if _needs_one_writer(callback.model):
-        _run_in_writer(callback.model, destination, lambda: _write_and_rename(destination, write))
+        _write_once(callback.model, destination, write)
     else:
         original(callback)
 
@@ -143,9 +166,15 @@ def _needs_one_writer(model: Any) -> bool:
     return spans_processes(device for mesh in meshes for device in mesh.devices)
 
 
+def _write_once(
+    model: keras.Layer, destination: _Destination, write: Callable[[str], None]
+) -> None:
+    _run_in_writer(model, destination, lambda: _write_and_rename(destination, write))
+
+
 def _write_and_rename(destination: _Destination, write: Callable[[str], None]) -> None:
     """Has `write` fill a hidden folder, and then moves what it holds into the destination's."""
-    if keras_private.is_remote(destination.path):  # It shows an object only once that is whole.
+    if keras_private.is_remote(destination.path):  # An object store shows only whole files.
         write(destination.folder)
         return
     folder, prefix = pathlib.Path(destination.folder), f".partial-{destination.name}-"
