@@ -23,10 +23,15 @@ _AMOUNT = re.compile(r"(\d+\.?\d*(?:e[-+]?\d+)?)\s*(?:([kKMGTP])(i?))?B?")
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """What the flags say of the search."""
+    """What the flags say of the search.
+
+    Attributes:
+        is_saved: Whether the layouts go into a flag file, which must then give the same program.
+    """
 
     memory_limit: float | None
     hardware: Hardware
+    is_saved: bool
 
     @staticmethod
     def of(options: Any) -> "Search | None":
@@ -36,9 +41,9 @@ class Search:
             if given:
                 raise ValueError(f"--{next(iter(given))} is for the search. Add --layout=auto.")
             return None
-        given.pop("save_layouts", None)
+        is_saved = given.pop("save_layouts", None) is not None
         figures = {name: _figures(name, text) for name, text in given.items()}
-        return Search(figures.pop("memory_limit", None), Hardware(**figures))
+        return Search(figures.pop("memory_limit", None), Hardware(**figures), is_saved)
 
     def choose_layouts(
         self,
@@ -61,9 +66,10 @@ class Search:
         plan = search(
             graph, free, mesh, memory_limit=self.memory_limit, hardware=self.hardware, config=config
         )
+        layouts = (plan.portable if self.is_saved else plan).layouts
         for index in free:
             source = sources[index]
-            source.value.layout = plan.layouts[index] or source.layout
+            source.value.layout = layouts[index] or source.layout
             frozen.discard(source)
 
 

@@ -9,7 +9,8 @@ from tf_dtensor_rewrite.collectives import planner
 from tf_dtensor_rewrite.collectives.abstract import ALL_REDUCE, REDUCE_SCATTER
 from tf_dtensor_rewrite.cost.hardware import Hardware
 from tf_dtensor_rewrite.graph.ir import item_size
-from tf_dtensor_rewrite.layouts import Layout, Shape
+from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
+from tf_dtensor_rewrite.targets.traits import traits_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,15 +30,19 @@ class CostModel:
         """The time of the collectives that take a tensor from one layout to another."""
         seconds, mesh = 0.0, target.mesh
         for step in planner.plan(source, target, shape) if source != target else ():
-            is_sum = step.op in (ALL_REDUCE, REDUCE_SCATTER)
-            carried = self._summed_as(dtype, source.mesh.count(step.axes)) if is_sum else dtype
+            carried = dtype
+            if dtype == tf.bfloat16 and step.op in (ALL_REDUCE, REDUCE_SCATTER):
+                group_size = source.mesh.count(step.axes)
+                if is_widened(source.mesh, group_size, self.bf16_max_group_size):
+                    carried = tf.float32
             received = step.items * item_size(carried)
             seconds += self.hardware.transfer_seconds(mesh, step.axes or source.axes, received)
         return seconds
 
-    def _summed_as(self, dtype: tf.DType, group_size: int) -> tf.DType:
-        is_widened = dtype == tf.bfloat16 and group_size > self.bf16_max_group_size
-        return tf.float32 if is_widened else dtype
+
+def is_widened(mesh: Mesh | None, group_size: int, max_group_size: int) -> bool:
+    """Whether a group adds bfloat16 values in float32: if it is large, or has no other way."""
+    return group_size > max_group_size or not traits_of(mesh).adds_bfloat16
 
 
 @functools.cache

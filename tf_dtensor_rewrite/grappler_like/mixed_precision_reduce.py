@@ -7,7 +7,8 @@ import dataclasses
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.collectives.abstract import ALL_REDUCE, REDUCE_SCATTER
+from tf_dtensor_rewrite.collectives.abstract import ALL_REDUCE, REDUCE_SCATTER, Collective
+from tf_dtensor_rewrite.cost.model import is_widened
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 
@@ -18,7 +19,11 @@ def mixed_precision_reduce(graph: Graph, max_group_size: int) -> Graph:
     def visit(b: Builder, node: Node) -> list[Value] | None:
         if node.op not in (ALL_REDUCE, REDUCE_SCATTER) or node.output.dtype != tf.bfloat16:
             return None
-        if _group_size(node) <= max_group_size or node.attrs["reduce_op"] != "Add":
+        # Only the collectives that expansion made are lowered by a target, and held to its traits.
+        mesh = node.mesh if Collective.of(node) else None
+        if not is_widened(mesh, _group_size(node), max_group_size):
+            return None
+        if node.attrs["reduce_op"] != "Add":
             return None
         operand, *others = node.inputs
         wide = [_cast(b, operand, tf.float32), *others]

@@ -30,7 +30,7 @@ def step_of(
 ) -> Step:
     """A model's step, partitioned. It searches first if the distribution says so."""
     if distribution.search is None:
-        return Step(step, distribution, autograph=autograph)
+        return Step(step, distribution, autograph=autograph, jit_compile=model.jit_compile)
     return _AutoStep(step, distribution, model, trains, autograph)
 
 
@@ -45,7 +45,7 @@ class _AutoStep(Step):
         trains: bool,
         autograph: bool,
     ) -> None:
-        super().__init__(step, distribution, autograph=autograph)
+        super().__init__(step, distribution, autograph=autograph, jit_compile=model.jit_compile)
         assert distribution.search is not None
         self._model, self._trains = model, trains
         self._search, self._traced_for = distribution.search, distribution.search.plan
@@ -86,8 +86,13 @@ class _AutoStep(Step):
         groups = [(group, chosen.get(id(group[0]))) for group in self._open_variables()]
         moves = [(variable, layout) for group, layout in groups if layout for variable in group]
         weights.shard_in_place([variable for variable, _ in moves], [k for _, k in moves])
-        placed = [(v, k) for v in self._model.weights if (k := weights.layout_of(v))]
-        return dataclasses.replace(plan, variables=tuple(placed))
+        return plan.map(self._with_weights)
+
+    def _with_weights(self, plan: Plan) -> Plan:
+        """The plan with the model's weights as its variables, those that are pinned included."""
+        chosen = {id(variable): layout for variable, layout in plan.variables}
+        pairs = ((v, chosen.get(id(v)) or weights.layout_of(v)) for v in self._model.weights)
+        return dataclasses.replace(plan, variables=tuple((v, k) for v, k in pairs if k))
 
     def _open_variables(self) -> Iterator[list[keras.Variable]]:
         """Each weight that is not pinned, with its slots. Lazy, since the trace may make those."""

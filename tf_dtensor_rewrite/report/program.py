@@ -59,7 +59,7 @@ class Program:
 
     @functools.cached_property
     def fallbacks(self) -> list[Fallback]:
-        """The ops that had no rule and ran replicated."""
+        """The ops that ran on gathered operands, for want of a rule that could divide them."""
         return records.find_fallbacks(self.graph)
 
     @functools.cached_property

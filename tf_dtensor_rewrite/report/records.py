@@ -76,7 +76,7 @@ class Placement:
 
 
 class FallbackWarning(UserWarning):
-    """A large sharded tensor is gathered only because an op has no rule for it."""
+    """A large sharded tensor is gathered only because no rule divides an op along it."""
 
 
 def find_collectives(graph: Graph) -> list[Collective]:

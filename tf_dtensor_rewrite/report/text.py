@@ -61,12 +61,14 @@ def _collective_rows(collectives: Sequence[Collective]) -> _Rows:
         return sum(each.bytes * each.runs for each in group)
 
     rows: _Rows = []
-    for line in sorted(_grouped(collectives, lambda c: c.source), key=total, reverse=True):
+    for line in sorted(
+        _grouped(collectives, lambda c: _any_layer(c.source)), key=total, reverse=True
+    ):
         kinds = sorted(_grouped(line, lambda c: (c.kind, c.axes)), key=total, reverse=True)
         for kind in kinds:
             costliest, count = max(kind, key=lambda c: c.bytes), sum(c.runs for c in kind)
             over = f" over {'+'.join(costliest.axes)}" if costliest.axes else ""
-            source = _short(costliest.source) if kind is kinds[0] else ""
+            source = _short(_common_source(line)) if kind is kinds[0] else ""
             what = f"{count} x {costliest.kind}{over}"
             rows.append((source, in_bytes(total(kind)), what, costliest.why))
     return rows
@@ -100,6 +102,16 @@ def _grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T
 
 def _numberless(name: str) -> str:
     return re.sub(r"\d+", "*", name)
+
+
+def _any_layer(source: str) -> str:
+    """A Keras layer's path without the numbers that tell repeated layers apart."""
+    return source if os.path.isabs(source) else re.sub(r"_\d+(?=/|$| )", "_*", source)
+
+
+def _common_source(collectives: Sequence[Collective]) -> str:
+    first, *others = dict.fromkeys(collective.source for collective in collectives)
+    return _any_layer(first) if others else first
 
 
 def _short(source: str) -> str:

@@ -1,4 +1,4 @@
-"""Chooses layouts: an integer program proposes some, and the pipeline's own plans judge them."""
+"""Chooses layouts: an integer program proposes plans, and their lowered programs judge them."""
 
 from tf_dtensor_rewrite.cost.hardware import Hardware
 from tf_dtensor_rewrite.search.api import auto_layouts, auto_plan

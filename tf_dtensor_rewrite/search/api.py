@@ -83,23 +83,26 @@ def auto_plan(
         free |= dict.fromkeys(indices, indices[0])
         graph.params[indices[0]].name = variable_name(variable)
     plan = search(graph, free, mesh, memory_limit=memory_limit, hardware=hardware, config=config)
-
-    layouts = plan.layouts
-    chosen = {id(variable): layouts[index] for index, variable in used.items()}
-
-    def layout_of(leaf: Any) -> Layout | None:
-        if isinstance(held := _held(leaf), tf.Variable):
-            unused = getattr(held, "layout", None) or Layout.replicated(mesh, len(held.shape))
-            return chosen.get(id(held), unused)
-        return leaf if isinstance(leaf, Layout) else None
-
-    given = dense.rebuild([layouts[index] for index in places])[0]
     pinned = [(variable, [index]) for index, variable in used.items() if index not in free]
-    return dataclasses.replace(
-        plan,
-        arguments=tf.nest.map_structure(layout_of, given),
-        variables=tuple((v, k) for v, indices in groups + pinned if (k := layouts[indices[0]])),
-    )
+
+    def described(plan: Plan) -> Plan:
+        """The plan with its layouts in terms of the user's arguments and variables."""
+        layouts = plan.layouts
+        chosen = {id(variable): layouts[index] for index, variable in used.items()}
+
+        def layout_of(leaf: Any) -> Layout | None:
+            if isinstance(held := _held(leaf), tf.Variable):
+                unused = getattr(held, "layout", None) or Layout.replicated(mesh, len(held.shape))
+                return chosen.get(id(held), unused)
+            return leaf if isinstance(leaf, Layout) else None
+
+        given = dense.rebuild([layouts[index] for index in places])[0]
+        placed = tuple((v, k) for v, indices in groups + pinned if (k := layouts[indices[0]]))
+        return dataclasses.replace(
+            plan, arguments=tf.nest.map_structure(layout_of, given), variables=placed
+        )
+
+    return plan.map(described)
 
 
 def _dense(arguments: Arguments) -> tuple[Arguments, list[int]]:

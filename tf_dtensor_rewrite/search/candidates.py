@@ -1,7 +1,19 @@
-"""The search: proposes layouts for a graph's parameters, and returns those that are judged best."""
+"""The search: finds the fastest plan for a graph that fits a limit on memory.
+
+It has two sources of candidates. Data parallelism and FSDP, in `uniform.py`, give only the
+parameters' layouts, and propagation does the rest. The solver gives whole plans, with a decision
+for every op: `problem.py` states the decisions and their costs, `sharing.py` lets repeated layers
+share them, and `solver.py` solves for one mesh axis at a time. The judge lowers each candidate, and
+its program's time and memory decide.
+
+For example, take a training step of `tanh(x @ w1) @ w2` with a batch of 8, a width of 1,024 and
+8,192 hidden units, on 4 devices. Data parallelism all-reduces both gradients, and receives 96 MiB.
+The solver sees that if the axis goes to the hidden factor in all five products, the only move that
+costs anything is the sum of the second product, at 48 KiB. That is Megatron's plan, and it wins.
+If it did not fit, memory would get a price, which bisection raises until a plan does.
+"""
 
 import dataclasses
-import itertools
 import math
 import numbers
 from collections.abc import Collection, Mapping
@@ -55,19 +67,15 @@ def search(
     inputs = [i for i, value in params.items() if i not in judge.state and not value.is_resource]
     batch = find_batch(graph, inputs)
     is_small = sum(1 for _ in graph.walk()) <= _SMALL_GRAPH
-    uniform = uniform_layouts(params, batch, mesh, config)
-    for layouts in itertools.islice(uniform, 2):
+    for layouts in uniform_layouts(params, batch, mesh, config):
         judge.consider_layouts(layouts)
     if params:
         _consider_solutions(judge, batch, thorough=is_small)
-    for layouts in uniform:
-        if is_small or not (judge.best and judge.fits(judge.best[0])):
-            judge.consider_layouts(layouts)
     if judge.best is None:
         judge.consider_layouts(
             {i: Layout.replicated(mesh, value.rank) for i, value in params.items()}
         )
-    elif judge.best[0].solution:
+    elif judge.best[0].solution:  # The same layouts may do as well without its decisions.
         judge.consider_layouts(judge.best[0].layouts)
     return _plan(judge)
 
@@ -80,7 +88,10 @@ def _consider_solutions(judge: Judge, batch: Collection[int], *, thorough: bool)
     solver = Solver(problem, Prices(mesh, judge.hardware, config), batch)
 
     def solve(terms: Terms) -> Verdict | None:
-        return judge.consider_solution(solver.solve(terms))
+        verdict = judge.consider_solution(solver.solve(terms))
+        if verdict and thorough:
+            judge.consider_layouts(verdict.layouts)
+        return verdict
 
     axes = [index for index, size in enumerate(mesh.axes.values()) if size > 1]
     for first in range(len(axes)):
@@ -146,4 +157,12 @@ def _plan(judge: Judge) -> Plan:
             f"({in_bytes(verdict.peak_bytes)}). Raise the limit, use more devices or a smaller "
             "batch, or pin fewer layouts."
         )
-    return Plan(judge.mesh, program, verdict.seconds)
+    plan = Plan(judge.mesh, program, verdict.seconds)
+    if verdict.solution is None:
+        return plan
+    alternative = None
+    if judge.best_portable and judge.fits(judge.best_portable[0]):
+        alternative = Plan(judge.mesh, judge.best_portable[1], judge.best_portable[0].seconds)
+    return dataclasses.replace(
+        plan, solver_seconds=verdict.solution.seconds, alternative=alternative
+    )

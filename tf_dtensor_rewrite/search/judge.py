@@ -44,6 +44,7 @@ class Judge:
         state: For each parameter that comes back as a result, the index of that result.
         verdicts: All so far, with None for candidates that the pipeline refused.
         best: The fastest plan that fits, or failing that the smallest.
+        best_portable: The same among the plans that follow from their layouts alone.
     """
 
     graph: Graph
@@ -55,6 +56,7 @@ class Judge:
     state: Mapping[int, int]
     verdicts: dict[Hashable, Verdict | None] = dataclasses.field(default_factory=dict)
     best: tuple[Verdict, Program] | None = None
+    best_portable: tuple[Verdict, Program] | None = None
     refusal: ValueError | None = None
 
     def consider_layouts(self, layouts: Mapping[int, Layout]) -> Verdict | None:
@@ -80,6 +82,9 @@ class Judge:
     def fits(self, verdict: Verdict | None) -> bool:
         return verdict is not None and verdict.peak_bytes <= self.memory_limit
 
+    def _beats(self, verdict: Verdict, best: tuple[Verdict, Program] | None) -> bool:
+        return best is None or self._rank(verdict) < self._rank(best[0])
+
     def _rank(self, verdict: Verdict) -> tuple[float, ...]:
         """In a tie, layouts that need no decisions win: they can be saved, and edited by hand."""
         excess = max(verdict.peak_bytes - self.memory_limit, 0)
@@ -102,8 +107,10 @@ class Judge:
         drifts = {i: k for i, k in ends.items() if k and k.mesh == self.mesh and k != layouts[i]}
         seconds = self.hardware.seconds(program)
         verdict = Verdict(layouts, seconds, program.peak_bytes_per_device, drifts, solution)
-        if self.best is None or self._rank(verdict) < self._rank(self.best[0]):
+        if self._beats(verdict, self.best):
             self.best = verdict, program
+        if solution is None and self._beats(verdict, self.best_portable):
+            self.best_portable = verdict, program
         return verdict
 
 

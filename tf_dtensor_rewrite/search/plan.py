@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tf_dtensor_rewrite.layouts import Layout, Mesh
@@ -19,6 +19,9 @@ class Plan:
         arguments: A layout for each tensor and variable among the arguments, in their structure.
         variables: Those that the function uses, each with its layout. Of a list that was to
             have one layout, the first.
+        solver_seconds: What the solver expected `seconds` to be. None if the plan follows from
+            its layouts alone.
+        alternative: Otherwise, the best plan found that does follow from its layouts alone.
     """
 
     mesh: Mesh
@@ -26,6 +29,18 @@ class Plan:
     seconds: float
     arguments: tuple[Any, ...] = ()
     variables: tuple[tuple[Any, Layout], ...] = ()
+    solver_seconds: float | None = None
+    alternative: "Plan | None" = dataclasses.field(default=None, repr=False)
+
+    @property
+    def portable(self) -> "Plan":
+        """The best plan found that can be written down as layouts. Often it is this one."""
+        return self.alternative or self
+
+    def map(self, change: Callable[["Plan"], "Plan"]) -> "Plan":
+        """Makes the same change to this plan and to its alternative."""
+        alternative = self.alternative and change(self.alternative)
+        return dataclasses.replace(change(self), alternative=alternative)
 
     @property
     def layouts(self) -> list[Layout | None]:
@@ -33,15 +48,14 @@ class Plan:
         return [param.layout for param in self.program.graph.params]
 
     def to_keras(self) -> dict[str, list[Any]]:
-        """The variables' layouts as `keras.distribute` takes them: a regex on a path, to specs."""
-        named = _by_name((variable_name(variable), layout) for variable, layout in self.variables)
+        """The portable plan as `keras.distribute` takes it: a regex on a path, to specs."""
+        named = _by_name((variable_name(v), layout) for v, layout in self.portable.variables)
         return {f"^{_literal(name)}": list(k.specs) for name, k in named.items() if k.axes}
 
     def to_flags(self) -> str:
-        """The mesh and the layouts as a flag file for the command line."""
-        return flag_file(
-            self.mesh, ((each.name, each.layout) for each in self.program.graph.params)
-        )
+        """The mesh and the portable plan's layouts as a flag file for the command line."""
+        params = self.portable.program.graph.params
+        return flag_file(self.mesh, ((each.name, each.layout) for each in params))
 
     def __str__(self) -> str:
         return f"Estimated time of a call: {self.seconds:.3g} s\n{self.program}"

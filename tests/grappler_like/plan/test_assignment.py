@@ -41,3 +41,24 @@ def test_upsampling_by_a_whole_number_gathers_nothing(height):
 
     program = compare(grad(upsample), T((2, height, 3, 2), "-x--"), out="-x--")
     assert set(kinds(program)) <= ({"exchange"} if height % 4 else set())
+
+
+@pytest.mark.parametrize("name", ALONG_ROWS)
+def test_it_moves_to_the_batch_if_the_result_may_lie_anywhere(name):
+    program = compare(lambda x: ALONG_ROWS[name](x) * 2, T((8, 16), "-x"))
+    assert kinds(program) == ["all_to_all"]
+
+
+def test_it_is_gathered_if_a_later_op_has_another_use_for_the_axis():
+    program = compare(lambda a, x: a @ ALONG_ROWS["fft"](x), T((64, 8), "x-"), T((8, 16), "-x"))
+    assert kinds(program) == ["all_gather"]
+
+
+def test_a_slab_fft_takes_two_all_to_alls_without_any_hint():
+    def solve(u):
+        u = tf.signal.fft(tf.transpose(tf.signal.fft2d(u), [1, 2, 0]))
+        return tf.signal.ifft2d(tf.transpose(tf.signal.ifft(u * 0.9), [2, 0, 1]))
+
+    program = compare(solve, T((8, 8, 8), "x--", "complex64"), tol=1e-3)
+    assert kinds(program) == ["all_to_all"] * 2
+    assert program.bytes_per_device == 2 * 3 / 4 * (2 * 8 * 8 * 8)

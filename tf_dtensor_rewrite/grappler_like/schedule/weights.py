@@ -4,7 +4,7 @@ import dataclasses
 
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.graph import Graph, Node, Value
-from tf_dtensor_rewrite.graph.ops import VIEWS, Effect, effect
+from tf_dtensor_rewrite.graph.ops import EXCHANGE, VIEWS, Effect, effect
 
 LARGE_WEIGHT_BYTES = 16 << 10
 """A smaller weight is gathered once and kept: it is not worth another collective."""
@@ -12,7 +12,15 @@ LARGE_WEIGHT_BYTES = 16 << 10
 _MIN_WEIGHTS = 5
 """With fewer large weights than this, most would be in memory at any time anyway."""
 
-_CONVERSIONS = VIEWS | {"Cast", "Slice", "Transpose", abstract.ALL_GATHER, abstract.ALL_SCATTER}
+_CONVERSIONS = VIEWS | {
+    "Cast",
+    "Slice",
+    "Transpose",
+    abstract.ALL_GATHER,
+    abstract.ALL_SCATTER,
+    abstract.ALL_TO_ALL,
+    EXCHANGE,
+}
 
 
 @dataclasses.dataclass(frozen=True)
