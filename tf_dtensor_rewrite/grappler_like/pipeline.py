@@ -16,9 +16,11 @@ from tf_dtensor_rewrite.grappler_like.handle_cross_cluster_dependencies import (
 )
 from tf_dtensor_rewrite.grappler_like.keep_gathered_bits import keep_gathered_bits
 from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import lower_collectives
+from tf_dtensor_rewrite.grappler_like.lower.open_row_loops import open_row_loops
 from tf_dtensor_rewrite.grappler_like.lower.order_collectives import order_collectives
 from tf_dtensor_rewrite.grappler_like.lower.span_processes import span_processes
 from tf_dtensor_rewrite.grappler_like.mixed_precision_reduce import mixed_precision_reduce
+from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.grappler_like.plan.plan_sharding import plan_sharding
 from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import propagate_layouts
 from tf_dtensor_rewrite.grappler_like.plan.reorder_rows import reorder_rows
@@ -26,6 +28,7 @@ from tf_dtensor_rewrite.grappler_like.schedule.order_effects import order_effect
 from tf_dtensor_rewrite.grappler_like.schedule.regather_weights import regather_weights
 from tf_dtensor_rewrite.grappler_like.schedule.schedule import schedule
 from tf_dtensor_rewrite.grappler_like.simplify.find_batch_indices import find_batch_indices
+from tf_dtensor_rewrite.grappler_like.simplify.find_row_loops import find_row_loops
 from tf_dtensor_rewrite.grappler_like.simplify.fold_constants import fold_constants
 from tf_dtensor_rewrite.grappler_like.simplify.forward_variables import forward_variables
 from tf_dtensor_rewrite.grappler_like.simplify.hoist_invariants import hoist_invariants
@@ -53,6 +56,9 @@ PASSES: dict[str, Pass] = {
     "find_batch_indices": lambda graph, job: find_batch_indices(graph),
     "simplify_arithmetic": lambda graph, job: simplify_arithmetic(graph),
     "hoist_invariants": lambda graph, job: hoist_invariants(graph),
+    "find_row_loops": lambda graph, job: find_row_loops(
+        graph, lambda trial: propagate_layouts(assign_meshes(trial, job.mesh), _cost(job))
+    ),
     "forward_variables": lambda graph, job: forward_variables(graph),
     "handle_cross_cluster_dependencies": lambda graph, job: handle_cross_cluster_dependencies(
         graph, job.mesh, whole_tensors=job.whole_tensors
@@ -73,6 +79,7 @@ PASSES: dict[str, Pass] = {
     "lower_collectives": lambda graph, job: lower_collectives(
         graph, job.backend or backend_for(graph, job.config)
     ),
+    "open_row_loops": lambda graph, job: open_row_loops(graph),
     "order_effects": lambda graph, job: order_effects(graph),
     "compile_marked": lambda graph, job: compile_marked(graph),
     "order_collectives": lambda graph, job: order_collectives(graph),
@@ -88,6 +95,7 @@ PREPARE = (
     "find_batch_indices",
     "simplify_arithmetic",
     "hoist_invariants",
+    "find_row_loops",
     "forward_variables",
     "prune",
     "handle_cross_cluster_dependencies",
@@ -139,6 +147,7 @@ def finishing_passes(program: Graph, job: Job) -> list[str]:
         *own.per_device,
         "prune",
         "lower_collectives",
+        "open_row_loops",
         "prune",
         *own.unrolled,
         "order_effects",
