@@ -26,7 +26,8 @@ class Config:
     Attributes:
         collectives: The back end. "auto" takes "local" for the CPUs of one process, "xla" for
             TPUs, and "raw_ops" otherwise.
-        fuse: Whether to hand clusters of ops to XLA where that is faster.
+        fuse: Whether XLA compiles clusters of ops: on CPUs where that is faster, and on GPUs
+            where `jit_compile=True` asks for it.
         uneven: Whether a size that its shard count does not divide is padded or refused.
         bf16_max_group_size: The most devices that add bfloat16 values without going to float32.
             By default DTENSOR_REDUCE_IN_BFLOAT16_MAX_GROUP_SIZE, or else 8.

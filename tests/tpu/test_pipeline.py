@@ -28,6 +28,18 @@ def test_after_pass_sees_the_passes_of_the_tpu(tpu, mesh):
     assert list(seen)[-1] == "replicate"
 
 
+def test_xla_keeps_the_waits_before_the_gathers_of_weights(tpu, mesh):
+    def layers(x, *weights):
+        for w in weights:
+            x = tf.tanh(x @ w / 16)
+        return x
+
+    weights = [T((256, 256), "(xy)-", variable=True)] * 8
+    compare(layers, T((1024, 256), "(xy)-"), *weights, mesh=mesh)
+    (module,) = tpu.modules
+    assert module.count("optimization_barrier") >= 6
+
+
 def pairs(graph):
     users = graph.users()
     return [[node, *users[node.output]] for node in graph.nodes if node.op == "AddV2"]

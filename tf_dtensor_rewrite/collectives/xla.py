@@ -100,6 +100,16 @@ def permute(b: Builder, value: Value, pairs: Sequence[tuple[int, int]]) -> Value
     return _stablehlo(b, "collective_permute", value, value, source_target_pairs=np.array(pairs))
 
 
+def barrier(b: Builder, value: Value, awaited: Value) -> Value:
+    """The same value, which XLA will not use before it has computed the awaited one.
+
+    TensorFlow has an op for this, but its TPU bridge leaves that op unlowered.
+    """
+    types = f"({_type(value)}, {_type(awaited)})"
+    line = f'%y, %unused = "stablehlo.optimization_barrier"(%x0, %x1) : {types} -> {types}'
+    return _call_module(b, "optimization_barrier", [value, awaited], value, line)
+
+
 def _reduce(
     b: Builder, value: Value, result: Value, groups: np.ndarray, reduction: str, split: int | None
 ) -> Value:
@@ -118,10 +128,10 @@ def _reduce(
         %c = stablehlo.{_REDUCERS[reduction]} %a, %b : {scalar}
         stablehlo.return %c : {scalar}
     }})"""
-    op, dims = (
-        ("all_reduce", {}) if split is None else ("reduce_scatter", {"scatter_dimension": split})
-    )
-    return _stablehlo(b, op, value, result, body, replica_groups=groups, **dims)
+    if split is None:
+        return _stablehlo(b, "all_reduce", value, result, body, replica_groups=groups)
+    settings = {"replica_groups": groups, "scatter_dimension": split}
+    return _stablehlo(b, "reduce_scatter", value, result, body, **settings)
 
 
 def _stablehlo(
@@ -129,11 +139,18 @@ def _stablehlo(
 ) -> Value:
     """Calls a module that holds one StableHLO op."""
     settings = ", ".join(f"{name} = {_attribute(setting)}" for name, setting in given.items())
-    operand, result = _type(value), _type(like)
-    module = f"""module @{op} {{
-      func.func public @main(%x: {operand}) -> {result} {{
-        %y = "stablehlo.{op}"(%x) {body} {{{settings}}} : ({operand}) -> {result}
-        return %y : {result}
+    types = f"({_type(value)}) -> {_type(like)}"
+    line = f'%y = "stablehlo.{op}"(%x0) {body} {{{settings}}} : {types}'
+    return _call_module(b, op, [value], like, line)
+
+
+def _call_module(b: Builder, name: str, operands: Sequence[Value], like: Value, line: str) -> Value:
+    """Calls a module whose one line makes `%y` from the operands `%x0`, `%x1` and so on."""
+    params = ", ".join(f"%x{index}: {_type(value)}" for index, value in enumerate(operands))
+    module = f"""module @{name} {{
+      func.func public @main({params}) -> {_type(like)} {{
+        {line}
+        return %y : {_type(like)}
       }}
     }}"""
     call = attrs.defaults("XlaCallModule") | {
@@ -141,11 +158,11 @@ def _stablehlo(
         "version": 9,
         "platforms": ("TPU",),
         "disabled_checks": ("platform",),  # The module suits any of XLA's platforms.
-        "Tin": (value.dtype,),
+        "Tin": tuple(value.dtype for value in operands),
         "Tout": (like.dtype,),
         "Sout": (tf.TensorShape(like.shape),),
     }
-    return b.add("XlaCallModule", [value], call, [like.like()]).output
+    return b.add("XlaCallModule", operands, call, [like.like()]).output
 
 
 def _attribute(setting: int | np.ndarray) -> str:
@@ -155,6 +172,7 @@ def _attribute(setting: int | np.ndarray) -> str:
 
 
 def _type(value: Value) -> str:
+    """A value's type in StableHLO's notation, such as `tensor<8x4xf32>`."""
     dtype = value.dtype
     kind = "f" if dtype.is_floating else "ui" if dtype.is_unsigned else "i"
     element = _ELEMENTS.get(dtype, f"{kind}{8 * dtype.size}")

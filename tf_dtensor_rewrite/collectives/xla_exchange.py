@@ -3,6 +3,13 @@
 In a round each replica cuts one window out of its block, passes it to at most one other, and pastes
 the one that it gets. The window's shape is fixed; where it is cut and pasted, and how much of it
 counts, is looked up by replica id.
+
+Take `x[1:]` on three replicas that hold two items each:
+
+    replica        0        1        2
+    holds          a b      c d      e f
+    round 1        b .      d .      f .      each moves its own second item
+    round 2        b c      d e      f .      1 sends to 0, and 2 sends to 1
 """
 
 import dataclasses
@@ -34,7 +41,7 @@ class _Move(NamedTuple):
 
 @dataclasses.dataclass
 class _Round:
-    """Moves that happen at once: all at home, or all between replicas."""
+    """Moves that happen at once. Either each stays within its replica, or none does."""
 
     window: tuple[int, ...]
     is_local: bool
@@ -42,6 +49,7 @@ class _Round:
     received: dict[int, _Move] = dataclasses.field(default_factory=dict)
 
     def admits(self, move: _Move) -> bool:
+        """Whether both replicas are free in this round, and the move suits its window."""
         if self.is_local != (move.sender == move.receiver):
             return False
         if move.sender in self.sent or move.receiver in self.received:
@@ -73,7 +81,8 @@ def _steps(box: Sequence[range]) -> list[int]:
 
 def _moves(routing: Routing, piece: Piece, block: Value) -> list[_Move]:
     """A piece's transfers. Where it runs backwards, indices count from the block's end."""
-    alone, moves = dataclasses.replace(routing, pieces=(piece,)), []
+    alone = dataclasses.replace(routing, pieces=(piece,))
+    moves = []
     for receiver in range(routing.layout.mesh.size):
         for sender, part in alone.transfers(receiver):
             along = zip(part.source, _steps(piece.source), block.sizes)
@@ -84,16 +93,19 @@ def _moves(routing: Routing, piece: Piece, block: Value) -> list[_Move]:
 
 
 def _rounds(moves: Sequence[_Move]) -> list[_Round]:
-    """Deals out the moves, largest first, each to the first round that has room for it."""
+    """Gives each move, the largest first, to the first round that has room for it."""
     rounds: list[_Round] = []
     for move in sorted(moves, key=lambda move: -math.prod(move.counts)):
-        if (round_ := next((r for r in rounds if r.admits(move)), None)) is None:
-            rounds.append(round_ := _Round(move.counts, move.sender == move.receiver))
+        round_ = next((each for each in rounds if each.admits(move)), None)
+        if round_ is None:
+            round_ = _Round(move.counts, is_local=move.sender == move.receiver)
+            rounds.append(round_)
         round_.sent[move.sender] = round_.received[move.receiver] = move
     return rounds
 
 
 def _cut(b: Builder, block: Value, round_: _Round, steps: Sequence[int], count: int) -> Value:
+    """The window that the running replica sends. `count` is the number of replicas."""
     starts = _table({sender: move.source for sender, move in round_.sent.items()}, count)
     spans = _spans(round_, steps)
     window = xla.dynamic_slice(b, _with_room(b, block, starts, spans), starts, spans)
@@ -103,6 +115,7 @@ def _cut(b: Builder, block: Value, round_: _Round, steps: Sequence[int], count: 
 def _paste(
     b: Builder, result: Value, window: Value, round_: _Round, steps: Sequence[int], count: int
 ) -> Value:
+    """Writes the part of the window that the running replica is to get into its result."""
     moves, spans = round_.received, _spans(round_, steps)
     starts = _table({receiver: move.target for receiver, move in moves.items()}, count)
     result = _with_room(b, result, starts, spans)

@@ -21,7 +21,10 @@ def kernel_constraints(op: str, *device_types: str) -> list[dict[str, set[Any]]]
 
 
 def misfits(op: str, attrs: Mapping[str, Any], *device_types: str) -> list[list[Any]]:
-    """For each such kernel, the values among the attributes that it does not take."""
+    """For each of an op's kernels on these types of device, the attribute values that it refuses.
+
+    So the op can run there if any of the lists is empty.
+    """
     attrs = defaults(op) | dict(attrs)
     return [
         [

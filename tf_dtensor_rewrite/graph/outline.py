@@ -83,7 +83,7 @@ def _structure(inputs: list[Value], nodes: list[Node], outputs: list[Value]) -> 
     parts: list[Hashable] = [(value.dtype, value.shape) for value in inputs]
     for node in nodes:
         const = node.output.const if node.op == "Const" else None
-        data = const is not None and (const.shape, const.tobytes())
+        data = None if const is None else (const.shape, const.tobytes())
         operands = tuple([number.get(item) for item in (*node.inputs, *node.controls)])
         parts.append((node.op, tuple(node.attrs.items()), operands, data, node.regions))
         for item in (node, *node.outputs):
@@ -94,6 +94,7 @@ def _structure(inputs: list[Value], nodes: list[Node], outputs: list[Value]) -> 
 def _function(
     inputs: list[Value], nodes: list[Node], outputs: list[Value], members: set[Node], compiled: bool
 ) -> Graph:
+    """A copy of the nodes as a function. They have no device, so that all devices can share it."""
     new: dict[Any, Any] = {value: value.like() for value in inputs}
     for node in nodes:
         new[node] = dataclasses.replace(

@@ -40,6 +40,10 @@ def test_ops_that_only_xla_has_a_kernel_for_run():
     compare(grad(compiled(fn)), T((4, 2, 5, 5), "x---"), T((3, 3, 2, 2)), tol=1e-2)
 
 
+def test_the_smallest_items_along_any_dimension_are_found():
+    compare(compiled(lambda a: tf.math.approx_min_k(a, 2, 0)), T((7, 8), "-x"))
+
+
 def test_control_flow_is_differentiated_as_for_xla():
     def fn(p, a):
         h = tf.cond(p, lambda: tf.sin(tf.tanh(a)), lambda: tf.exp(a))

@@ -126,6 +126,21 @@ def test_a_call_does_not_copy_what_it_only_hands_on():
     assert [ops_in(node) or node.op for node in nodes] == [["Sin"], "Reshape"]
 
 
+@pytest.mark.parametrize("spec", ["--", "x-"])
+def test_the_casts_and_cuts_around_nccl_are_compiled_too(spec):
+    mesh = gpus(4)
+
+    def step(x, *weights):
+        gradients = grad(lambda x, u, v: gelu_layer(gelu_layer(x, u), v))(x, *weights)[1:]
+        return [w - dr.relayout(g, layout(spec, mesh)) for w, g in zip(weights, gradients)]
+
+    weights = [T((1024, 1024), spec, "bfloat16")] * 2
+    nodes = finished(compiled(step), T((16384, 1024), "x-", "bfloat16"), *weights, mesh=mesh)
+    outside = {node.op for node in nodes if not is_compiled(node)}
+    assert {op for op in outside if not op.startswith("Collective")} <= {"Bitcast", "Reshape"}
+    assert outside
+
+
 def test_repeated_layers_share_one_function():
     def layers(x, *weights):
         for up, down in zip(weights[::2], weights[1::2]):

@@ -26,6 +26,7 @@ _KEPT = frozenset({"_same_mesh", "_kernel", COMPILED})
 
 
 def inline_calls(graph: Graph) -> Graph:
+    # A function's attributes go, so `jit_compile` is first noted on each call of it.
     for node in without_edges(graph).walk():
         for region in node.regions:
             if region.attrs.get(MUST_COMPILE):

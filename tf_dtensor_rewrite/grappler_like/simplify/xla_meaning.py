@@ -37,7 +37,8 @@ def compile_marked(graph: Graph) -> Graph:
 def _visit(b: Builder, node: Node) -> list[Value] | None:
     if node.op in _CHECKS:
         return node.inputs[: len(node.outputs)]
-    if node.op == "FakeParam" and not node.output.is_handle:  # What the other branch would save.
+    if node.op == "FakeParam" and not node.output.is_handle:
+        # It stands for a value that only the other branch saves for the gradient.
         shape = node.attrs["shape"]
         sizes = [] if shape.rank is None else [size or 0 for size in shape]
         return [b.Fill(sizes, b.const(0, node.output.dtype))]
@@ -70,7 +71,13 @@ def _entries(b: Builder, shape: Value, dims: Value) -> Value:
 
 
 def _lacks_cpu_kernel(node: Node) -> bool:
-    """Channels first, and the gradients of dilated and grouped convolutions."""
+    """Whether TensorFlow's CPU kernel refuses these attributes, which XLA takes.
+
+    That holds for channels first, for the gradients of dilated and grouped convolutions, and for
+    an approximate top k other than the largest along the last dimension.
+    """
+    if node.op == "ApproxTopK":
+        return not node.attrs["is_max_k"] or node.attrs["reduction_dimension"] != -1
     if not node.op.startswith(_WINDOWED):
         return False
     if node.attrs.get("data_format", "").startswith("NC"):
@@ -83,4 +90,5 @@ def _lacks_cpu_kernel(node: Node) -> bool:
         image, kernel = node.output, node.inputs[1]
     else:
         image, kernel = node.inputs[0], node.output
-    return image.sizes[-1:] != kernel.sizes[-2:-1]
+    is_grouped = image.sizes[-1:] != kernel.sizes[-2:-1]
+    return is_grouped

@@ -23,24 +23,26 @@ ELEMENTWISE = frozenset(
     Reciprocal Relu Rsqrt SelectV2 Sigmoid SigmoidGrad Sin Sqrt Square SquaredDifference Sub Tanh
     TanhGrad""".split()
 )
-WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
+_UPDATES = ("AssignAddVariableOp", "AssignSubVariableOp")
+_WRITES = ("AssignVariableOp", *_UPDATES)
 
 # For each other op, the operands that XLA needs as constants.
 _CONSTANTS = (
     dict.fromkeys("Softmax LogSoftmax BiasAddGrad Squeeze".split(), slice(0))
-    | dict.fromkeys(WRITES, slice(0))
+    | dict.fromkeys(_WRITES, slice(0))
     | dict.fromkeys("Reshape ExpandDims Sum Mean Tile BroadcastTo".split(), slice(1, None))
     | dict.fromkeys("Slice StridedSlice".split(), slice(1, None))
     | {"ConcatV2": slice(-1, None), "Split": slice(1), "Fill": slice(1)}
 )
 
-# XLA would merge an op with one of these that makes its first or second operand. It would then
-# lose an overflow, as in log(exp(x)), or make one, as in a / b / c = a / (b * c).
+# For some ops, the producers of the first and of the second operand that XLA would merge with it.
+# That would lose an overflow, as in log(exp(x)), or make one, as in a / b / c = a / (b * c).
 _DIVISIONS, _POWERS = ("Div", "RealDiv", "Reciprocal"), ("Exp", "Pow", "Sqrt", "Rsqrt", "Square")
-_MERGED: dict[str, tuple[tuple[str, ...], ...]]
-_MERGED = dict.fromkeys(("Log", "Sqrt", "Rsqrt", "Pow"), (_DIVISIONS + _POWERS, ()))
-_MERGED |= dict.fromkeys(("Div", "RealDiv", "DivNoNan"), (_DIVISIONS, _DIVISIONS + _POWERS))
-_MERGED |= {"Reciprocal": (_DIVISIONS + _POWERS, ())}
+_BOTH = _DIVISIONS + _POWERS
+_MERGED: dict[str, tuple[tuple[str, ...], ...]] = {
+    **dict.fromkeys(("Log", "Sqrt", "Rsqrt", "Pow", "Reciprocal"), (_BOTH, ())),
+    **dict.fromkeys(("Div", "RealDiv", "DivNoNan"), (_DIVISIONS, _BOTH)),
+}
 
 _FLOATS = (tf.float32, tf.float64)  # XLA keeps more bits of a shorter float than TensorFlow does.
 _MIN_SAVED_BYTES = 1 << 21
@@ -48,7 +50,7 @@ _MIN_PRODUCT_FLOPS = 1 << 23
 
 
 def family(node: Node) -> str:
-    """Nodes are clustered with others of their family. One that has none stays outside XLA."""
+    """The kind of cluster that a node may join: "product", "elementwise", or "" for none."""
     values = [*node.inputs, *node.outputs]
     if not node.device or not is_on_cpu(node) or not node.has_fixed_sizes:
         return ""
@@ -57,16 +59,17 @@ def family(node: Node) -> str:
     if node.op in _CONSTANTS:
         if any(value.const is None for value in node.inputs[_CONSTANTS[node.op]]):
             return ""
-        values = [node.inputs[1] if node.op in WRITES else node.output]
+        values = [node.inputs[1] if node.op in _WRITES else node.output]
     elif node.op not in ELEMENTWISE or _changes_meaning(node):
         return ""
     if any(value.dtype not in _FLOATS and value.dtype != tf.bool for value in values):
         return ""
-    # Scalars feed many clusters that are otherwise apart, as a learning rate does.
-    return "loop" if max(value.size for value in (*node.inputs, *values)) > 1 else ""
+    # A scalar such as a learning rate stays out, or it would join all the clusters that it feeds.
+    return "elementwise" if max(value.size for value in (*node.inputs, *values)) > 1 else ""
 
 
 def _changes_meaning(node: Node) -> bool:
+    """Whether XLA's algebraic rewrites could change what the op gives on NaN or on overflow."""
     is_mask = node.op in ("Cast", "SelectV2") and node.inputs[0].dtype == tf.bool
     if is_mask and all(value.const is not None for value in node.inputs[1:]):
         return True  # XLA would turn a product with the mask into a select, and lose 0 * NaN.
@@ -77,16 +80,17 @@ def _changes_meaning(node: Node) -> bool:
 
 
 def is_worthwhile(cluster: Sequence[Node]) -> bool:
+    """Whether compiling saves enough arithmetic or enough memory traffic."""
     if cluster[0].op in PRODUCTS:
         return sum(map(_flops, cluster)) >= _MIN_PRODUCT_FLOPS
     if ELEMENTWISE.isdisjoint(node.op for node in cluster):
         return False  # XLA moves data item by item, where TensorFlow copies whole runs.
-    # Each op that makes a tensor but the last saves writing it out and reading it back.
+    # XLA still writes one result to memory, taken to be the largest, and saves writing the others.
     made = [node.output.nbytes for node in cluster if node.outputs and node.op not in VIEWS]
-    made += [node.inputs[1].nbytes for node in cluster if node.op in WRITES[1:]]
+    made += [node.inputs[1].nbytes for node in cluster if node.op in _UPDATES]
     return sum(made) - max(made, default=0) >= _MIN_SAVED_BYTES
 
 
 def _flops(product: Node) -> float:
-    """Exact without batch dimensions, and with them too many by their square root."""
+    """For [m, k] x [k, n], the three sizes multiply to (mkn)². A batch of b gives √b too many."""
     return 2 * math.sqrt(math.prod(value.size for value in (*product.inputs, product.output)))

@@ -46,7 +46,7 @@ def lower_products(graph: Graph) -> Graph:
         if node.op not in PRODUCTS or not (found := _operands(node)):
             return None
         left, right, result = found
-        if _is_lopsided(left, right, result):
+        if _is_better_swapped(left, right, result):
             left, right = right, left
         batch = _among(result.term, left.term, right.term)
         rows, columns = (_without(_among(x.term, result.term), batch) for x in (left, right))
@@ -69,12 +69,16 @@ def lower_products(graph: Graph) -> Graph:
 
 
 def _is_second_reshape(node: Node) -> bool:
+    """Whether it reshapes the result of another Reshape."""
     maker = node.inputs[0].node if node.op == "Reshape" else None
     return maker is not None and not node.once and maker.op == "Reshape" and node.has_fixed_sizes
 
 
 def _operands(node: Node) -> list[_Operand] | None:
-    """The two factors and the result, unless a dimension is broadcast, repeated or summed alone."""
+    """The two operands and the result, with their letters as in an einsum.
+
+    None if a dimension is broadcast, is repeated, or is summed in one operand only.
+    """
     values = [*node.inputs, node.output]
     is_plain = len(values) == 3 and is_float32_on_cpu(node) and node.has_fixed_sizes
     if not is_plain or not (found := rule_for(node)):
@@ -87,15 +91,16 @@ def _operands(node: Node) -> list[_Operand] | None:
     return list(map(_Operand, values, terms)) if is_product else None
 
 
-def _is_lopsided(left: _Operand, right: _Operand, result: _Operand) -> bool:
+def _is_better_swapped(left: _Operand, right: _Operand, result: _Operand) -> bool:
     """The kernels are slow to pack a transposed left operand, so it should be the small one."""
-    is_transposed = bool(_among(left.term[-1:], _without(result.term, right.term)))
+    rows = _without(result.term, right.term)
+    is_transposed = bool(_among(left.term[-1:], rows))
     others = max(right.value.size, result.value.size)
     return is_transposed and left.value.size >= max(_LARGE_OPERAND, 4 * others)
 
 
 def _sizes(x: _Operand, dims: Iterable[str]) -> list[int]:
-    """The size of each dimension that some letters make together."""
+    """The size of each group of letters, when that group is merged into one dimension."""
     sizes = dict(zip(x.term, x.value.sizes))
     return [math.prod(sizes[letter] for letter in dim) for dim in dims]
 
@@ -105,6 +110,7 @@ def _ordered(b: Builder, x: _Operand, term: str) -> Value:
 
 
 def _among(term: str, *others: str) -> str:
+    """The letters of a term that all the others have too."""
     return "".join(letter for letter in term if all(letter in other for other in others))
 
 

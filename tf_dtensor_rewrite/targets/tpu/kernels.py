@@ -22,9 +22,9 @@ NOT_BRIDGED = """
     ResourceApplyPowerSign ResourceApplyProximalGradientDescent ResourceScatterDiv
     ResourceScatterMax ResourceScatterMin ResourceScatterMul Reverse UniqueV2 UnravelIndex
 """.split()
-"""XLA has kernels for these ops, but the bridge that stands before it on a TPU turns them away."""
+"""XLA has kernels for these ops, but TensorFlow's TPU bridge, which runs first, refuses them."""
 
-_MOVES = {*abstract.KINDS, abstract.ALL_SCATTER}
+_COLLECTIVES = {*abstract.KINDS, abstract.ALL_SCATTER}
 _ON_A_CPU = "Run it outside the function, or on a CPU mesh by way of dr.copy_to_mesh."
 
 
@@ -41,9 +41,10 @@ def check_kernels(program: Graph) -> Graph:
 
 
 def _problems(node: Node) -> Iterator[str]:
+    """Each reason why the cores cannot run the op, with the way out."""
     if node.regions or node.op in (BLOCK_INDEX, "Const", *CHECKS):
         return
-    if node.op not in _MOVES:
+    if node.op not in _COLLECTIVES:
         yield from _missing_kernel(node.op, node.attrs)
     elif cores_of(node) and not node.output.is_static:
         yield (
@@ -72,7 +73,6 @@ def _compiler() -> str:
 
 @functools.cache
 def _dtypes() -> set[tf.DType]:
-    return kernels.kernel_constraints("Const", _compiler())[0]["dtype"] - {tf.string} | {
-        tf.resource,
-        tf.variant,
-    }
+    """The dtypes that a TPU can hold: those of XLA's constants but strings, and handles."""
+    constants = kernels.kernel_constraints("Const", _compiler())[0]["dtype"]
+    return (constants - {tf.string}) | {tf.resource, tf.variant}

@@ -1,6 +1,6 @@
 """Keeps the numbers of stateless random ops, which XLA's own kernels would change.
 
-The common ops are spelt out as TensorFlow's CPU kernels compute them: Philox-4x32-10 in integer
+The common ops are spelled out as TensorFlow's CPU kernels compute them: Philox-4x32-10 in integer
 arithmetic, then a conversion of its bits. The host runs the others.
 """
 
@@ -21,22 +21,23 @@ _WORDS = (tf.int32, tf.uint32)
 
 
 def differs_under_xla(node: Node) -> bool:
-    """Whether this is a stateless random op that cannot be spelt out."""
-    return _means_the_cpus(node) and not can_spell_out(node)
+    """Whether this is a stateless random op that cannot be spelled out."""
+    return _needs_cpu_numbers(node) and not can_spell_out(node)
 
 
 def can_spell_out(node: Node) -> bool:
     dtypes, _ = _DISTRIBUTIONS.get(node.op, ((), None))
     is_known = node.attrs.get("dtype") in dtypes and node.output.is_static
-    return _means_the_cpus(node) and (is_known or node.op == _SEEDING)
+    return _needs_cpu_numbers(node) and (is_known or node.op == _SEEDING)
 
 
-def _means_the_cpus(node: Node) -> bool:
+def _needs_cpu_numbers(node: Node) -> bool:
     """In a function with `jit_compile=True`, XLA's numbers are the right ones."""
     return is_stateless_random(node.op) and COMPILED not in node.attrs
 
 
 def spell_out(b: Builder, node: Node) -> list[Value]:
+    """The op's results, from integer and float ops that mean the same in XLA."""
     if node.op == _SEEDING:
         seeds = b.Unpack(b.cast(b.cast(node.inputs[0], tf.int64), tf.uint64), num=2)
         key = [b.const(word, tf.uint32) for word in _SEEDING_KEY]

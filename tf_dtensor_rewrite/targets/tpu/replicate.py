@@ -78,7 +78,8 @@ def replicate(host: Graph) -> Graph:
         computation = call.attrs[_COMPUTATION]
         run = strategy_run(computation.function, computation.mesh, f"computation_{index}")
         call.attrs, call.regions = {}, (run,)
-    return _without_call(host) if calls and host.nodes == calls[:1] else host
+    is_one_call = len(calls) == 1 and host.nodes == calls
+    return _without_call(host) if is_one_call else host
 
 
 def replica_function(computation: Graph) -> Graph:
@@ -107,6 +108,9 @@ def _lower(b: Builder, node: Node) -> list[Value] | None:
 def strategy_run(replica: Graph, mesh: Mesh, name: str) -> Graph:
     """Traces `strategy.run` around a function. Parameters and results go replica by replica.
 
+    TensorFlow traces only Python, so the trace calls a stand-in with the function's signature, and
+    the function then takes the stand-in's place.
+
     Args:
         name: Tells this computation from the program's others, as TensorFlow requires.
     """
@@ -118,9 +122,11 @@ def strategy_run(replica: Graph, mesh: Mesh, name: str) -> Graph:
         return [tf.raw_ops.FakeParam(dtype=v.dtype, shape=v.shape) for v in replica.results]
 
     def run(*tensors: tf.Tensor) -> Any:
-        operands = strategy.experimental_distribute_values_from_function(
-            lambda context: tensors[context.replica_id_in_sync_group * count :][:count]
-        )
+        def of_replica(context: Any) -> tuple[tf.Tensor, ...]:
+            start = context.replica_id_in_sync_group * count
+            return tensors[start : start + count]
+
+        operands = strategy.experimental_distribute_values_from_function(of_replica)
         options = tf.distribute.RunOptions(experimental_enable_dynamic_batch_size=False)
         results = strategy.run(stand_in, operands, options=options)
         return list(zip(*map(strategy.experimental_local_results, results)))

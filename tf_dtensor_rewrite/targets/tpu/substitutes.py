@@ -2,8 +2,9 @@
 
     o = OptionalFromValue(x); y = OptionalGetValue(o)      ->      o = Identity(x); y = Identity(o)
 
-Unless it was traced for XLA, the gradient of a branch keeps its values in optionals, and that of a
-loop in tensor lists whose sizes are not constants. Those get sizes here.
+Unless it was traced for XLA, the gradient of a branch keeps its values in optionals, which XLA
+lacks, so they become plain tensors. The gradient of a loop keeps its values in tensor lists whose
+sizes are not constants, so they are given constant sizes.
 """
 
 import dataclasses
@@ -73,16 +74,18 @@ def _reserve_statically(b: Builder, store: Node) -> None:
 
 
 def _update_slice(b: Builder, node: Node, old: Value, *operands: Value) -> Value:
-    """A slice's gradient puts values in their places, and ones there to tell which they are."""
+    """Writes into a slice with two StridedSliceGrads, which put a tensor in a slice among zeros.
+
+    One places the new values, and the other a mask of ones that tells where they are.
+    """
     *bounds, new = operands
     masks = {name: mask for name, mask in node.attrs.items() if name.endswith("_mask")}
     whole = b.cast(b.shape(old), bounds[0].dtype)
     part = b.shape(b.StridedSlice(old, *bounds, **masks))
-    spread, marks = (
-        b.StridedSliceGrad(whole, *bounds, b.BroadcastTo(value, part), **masks)
-        for value in (b.reshape(new, new.sizes[-part.size :] if part.size else ()), b.const(1))
-    )
-    return b.SelectV2(b.Equal(marks, 1), spread, old)
+    new = b.reshape(new, new.sizes[-part.size :] if part.size else ())  # Drops leading ones.
+    placed = b.StridedSliceGrad(whole, *bounds, b.BroadcastTo(new, part), **masks)
+    marks = b.StridedSliceGrad(whole, *bounds, b.BroadcastTo(b.const(1), part), **masks)
+    return b.SelectV2(b.Equal(marks, 1), placed, old)
 
 
 def _plain(op: str) -> _Substitute:
@@ -143,7 +146,7 @@ def _holds_one_tensor(node: Node) -> bool:
 
 
 def _unwrap_results(branch: Node) -> None:
-    """Where one branch returns a tensor for an optional, the others return zeros for none."""
+    """Where one branch now returns a tensor, those that returned an empty optional give zeros."""
     for index, output in enumerate(branch.outputs):
         results = [region.results[index] for region in branch.regions]
         tensor = next((value for value in results if not value.is_handle), None)
@@ -162,6 +165,7 @@ def _unwrap_results(branch: Node) -> None:
 
 
 def _retype(optional: Value, tensor: Value) -> None:
+    """Gives a value that was an optional the type of the tensor that it held."""
     if optional.dtype == tf.variant and not tensor.is_handle:
         optional.dtype, optional.shape, optional.content = tensor.dtype, tensor.shape, None
         if layout := optional.layout:  # The same devices as before hold different values.
