@@ -4,7 +4,6 @@ A plain `tf.saved_model.load` puts every tf.Variable on one device, but it leave
 own. So each piece is a resource, and one more object saves, restores and frees them all.
 """
 
-import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -13,24 +12,24 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.cli.boundary import block_of
 from tf_dtensor_rewrite.cli.model import Feed, Source
+from tf_dtensor_rewrite.graph import tf_private
 
 
-class Piece(tf.saved_model.experimental.TrackableResource):
+class Piece(tf_private.SavedResource):
     """The handle of one device's part of a variable.
 
     Args:
-        nothing: A function that does nothing. A resource must have an initialiser, and tracing
-            and loading one for each piece would take as long as all the rest.
+        initializer: A function that does nothing, shared by all pieces. A resource must have one,
+            and tracing and loading one for each piece would take as long as all the rest.
     """
 
-    def __init__(self, name: str, feed: Feed, nothing: Any) -> None:
-        super().__init__(device=feed.device)
-        self._nothing = nothing
+    def __init__(self, name: str, feed: Feed, initializer: Any) -> None:
+        super().__init__(feed.device, initializer)
         self.name, self.feed, self.dtype = name, feed, feed.source.value.content
         shape, layout = feed.source.value.shape, feed.source.layout
         self.shape = layout.local_shape(shape or ()) if layout else shape
 
-    def _create_resource(self) -> tf.Tensor:
+    def create_handle(self) -> tf.Tensor:
         # The converter only needs a handle to trace with, and may lack the piece's device.
         with tf.device("CPU:0" if tf.executing_eagerly() else ""):
             handle = tf.raw_ops.VarHandleOp(
@@ -42,14 +41,8 @@ class Piece(tf.saved_model.experimental.TrackableResource):
             tf.raw_ops.AssignVariableOp(resource=handle, value=empty)
         return handle
 
-    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
-        if save_type != "savedmodel":
-            return {}
-        create = tf.function(self._create_resource, input_signature=[], autograph=False)
-        return {"_create_resource": create, "_initialize": self._nothing}
 
-
-class Pieces(tf.__internal__.tracking.Trackable):
+class Pieces(tf_private.SavedTensors):
     """All the pieces of a model. A block that several devices hold is stored once.
 
     Attributes:
@@ -61,20 +54,20 @@ class Pieces(tf.__internal__.tracking.Trackable):
         super().__init__()
         self.by_feed: dict[Feed, Piece] = {}
         self.blocks: dict[str, list[Piece]] = {}
-        self._copies: Mapping[Piece, Piece] = {}
         names: dict[Source, str] = {}
         taken: set[str] = set()
-        nothing = tf.function(lambda: 1, input_signature=[], autograph=False)
+        do_nothing = tf.function(lambda: 1, input_signature=[], autograph=False)
         for feed in dict.fromkeys(feeds):
             if feed.source not in names:
-                # TensorFlow saves and restores under different keys if a name holds either.
+                # With a slash or a dot in a name, TensorFlow saves under one key and restores
+                # under another.
                 name = re.sub("[/.]", "-", feed.source.name)
                 names[feed.source] = name = f"{name}#{len(names)}" if name in taken else name
                 taken.add(name)
             name, layout = names[feed.source], feed.source.layout
             place = layout.mesh.devices.index(feed.device) if layout else 0
             block = layout.mesh.index(layout.axes)[place] if layout else 0
-            self.by_feed[feed] = Piece(f"{name}-piece_{place}", feed, nothing)
+            self.by_feed[feed] = Piece(f"{name}-piece_{place}", feed, do_nothing)
             self.blocks.setdefault(f"{name}-block_{block}", []).append(self.by_feed[feed])
 
     def values(self, read: Callable[[Source], tf.Tensor]) -> Iterator[tuple[str, tf.Tensor]]:
@@ -89,15 +82,9 @@ class Pieces(tf.__internal__.tracking.Trackable):
             del whole
 
     def _handle(self, piece: Piece) -> tf.Tensor:
-        return self._copies.get(piece, piece).resource_handle
+        return self.exported(piece).resource_handle
 
-    def _export_to_saved_model_graph(self, object_map: Any, **_: Any) -> list[Any]:
-        """The graph that a session loads has copies of all objects, which must use each other."""
-        object_map[self] = copy.copy(self)
-        object_map[self]._copies = object_map
-        return []
-
-    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+    def save_tensors(self) -> dict[str, tf.Tensor]:
         if tf.executing_eagerly():  # The model is being written, and `values` will follow.
             return dict.fromkeys(self.blocks, tf.constant(0))
         return {
@@ -105,18 +92,17 @@ class Pieces(tf.__internal__.tracking.Trackable):
             for name, (piece, *_) in self.blocks.items()
         }
 
-    def _restore_from_tensors(self, restored_tensors: Mapping[str, tf.Tensor]) -> None:
+    def restore_tensors(self, tensors: Mapping[str, tf.Tensor]) -> None:
         for name, pieces in self.blocks.items():
             for piece in pieces:
-                value = restored_tensors[name]
-                tf.raw_ops.AssignVariableOp(resource=self._handle(piece), value=value)
+                tf.raw_ops.AssignVariableOp(resource=self._handle(piece), value=tensors[name])
 
     def _release(self) -> None:
         for piece in self.by_feed.values():
             tf.raw_ops.DestroyResourceOp(resource=piece.resource_handle)
 
-    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
+    def children(self, *, in_saved_model: bool) -> dict[str, Any]:
         """Only a call can free the pieces: a loaded resource has a name, and so no owner."""
         pieces = {piece.name: piece for piece in self.by_feed.values()}
         release = tf.function(self._release, input_signature=[], autograph=False)
-        return {**pieces, "release": release} if save_type == "savedmodel" else pieces
+        return {**pieces, "release": release} if in_saved_model else pieces

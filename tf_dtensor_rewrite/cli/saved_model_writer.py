@@ -136,7 +136,11 @@ def _methods(loaded: Any, old: Any, entry: Entry, function: _Flat) -> Iterator[t
 
 
 def _forwarder(inner: Any, call: tf.Operation, old: Any, entry: Entry, function: _Flat) -> Any:
-    """`inner` by way of the signature that calls it; None if that does more than reorder."""
+    """A function with the arguments and results of `inner` that calls the converted signature.
+
+    The old signature is the op `call` of `inner`, with its tensors in another order. Returns None
+    if it does anything more than that.
+    """
     args, kwargs = inner.structured_input_signature
     leaves = tf.nest.flatten((args, inner.structured_outputs))
     if kwargs or not all(isinstance(leaf, tf.TensorSpec) for leaf in leaves):
@@ -158,6 +162,7 @@ def _forwarder(inner: Any, call: tf.Operation, old: Any, entry: Entry, function:
 
 
 def _stream_weights(path: Path, pieces: Pieces, read: Callable[[Source], tf.Tensor]) -> None:
+    """Rewrites the model's checkpoint with the real blocks in place of their stand-ins."""
     prefix = f"{PIECES}/.ATTRIBUTES/"
     others = {key: t for key, t in checkpoint.dtypes(path).items() if not key.startswith(prefix)}
     kept = ((key, checkpoint.read(path, key, dtype)) for key, dtype in others.items())

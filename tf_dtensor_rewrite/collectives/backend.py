@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
-from tf_dtensor_rewrite.graph import Builder, Value
+from tf_dtensor_rewrite.graph import Builder, Graph, Value
 
 PerDevice = Mapping[str, Value]
 """One value for each of some devices, by the device's name."""
@@ -37,6 +37,12 @@ class Backend(Protocol):
     """
 
     shares_replicas: bool
+
+    def query_devices(self, program: Graph) -> None:
+        """Asks this process's runtime whatever helps to lower the program for this process alone.
+
+        It comes before lowering. Without it, the lowered graph suits any process that runs it.
+        """
 
     def all_reduce(self, b: Builder, group: Group, reduction: str) -> PerDevice:
         """Combines the operands by "Add", "Mul", "Max", "Min", "Any" or "All"."""

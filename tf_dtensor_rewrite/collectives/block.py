@@ -24,14 +24,18 @@ class Block(NamedTuple):
 
 
 def block_index(b: Builder, axes: Axes) -> Value:
-    """The device's place along the axes, as an int32 scalar: all that tells devices apart."""
+    """The device's place along the axes, as an int32 scalar. Nothing else tells devices apart."""
     if not axes:
         return b.const(0)
     return b.add(BLOCK_INDEX, (), {"_axes": axes}, [Value(tf.int32, ())]).output
 
 
 def offset(b: Builder, layout: Layout, shape: Shape, dim: int, dtype: tf.DType = tf.int32) -> Value:
-    """The global index of the block's first item along a dimension."""
+    """The global index of the block's first item along a dimension.
+
+    It is int64 along a dimension that int32 could not index.
+    """
+    dtype = tf.int64 if (shape[dim] or 0) >= 2**30 else dtype
     index = b.cast(block_index(b, layout.dims[dim]), dtype)
     return b.Mul(index, layout.local_shape(shape)[dim]) if layout.dims[dim] else index
 
@@ -40,8 +44,8 @@ def positions(
     b: Builder, layout: Layout, shape: Shape, dim: int, dtype: tf.DType = tf.int32
 ) -> Value:
     """The global index of each item along a dimension, shaped to broadcast against the block."""
-    local = b.iota(layout.local_shape(shape)[dim], dim, len(shape), dtype)
-    return b.AddV2(local, offset(b, layout, shape, dim, dtype))
+    first = offset(b, layout, shape, dim, dtype)
+    return b.AddV2(b.iota(layout.local_shape(shape)[dim], dim, len(shape), first.dtype), first)
 
 
 def mask_padding(b: Builder, block: Block, fill: Any, dims: Iterable[int] | None = None) -> Value:
@@ -49,8 +53,7 @@ def mask_padding(b: Builder, block: Block, fill: Any, dims: Iterable[int] | None
     value, layout, shape = block
     uneven = layout.uneven_dims(shape)
     for dim in uneven if dims is None else [dim for dim in dims if dim in uneven]:
-        dtype = tf.int32 if shape[dim] < 2**30 else tf.int64
-        is_real = b.Less(positions(b, layout, shape, dim, dtype), shape[dim])
+        is_real = b.Less(positions(b, layout, shape, dim), shape[dim])
         value = b.SelectV2(is_real, value, fill)
     return value
 

@@ -30,13 +30,14 @@ class Kernels:
     """The collective ops of one program.
 
     Attributes:
-        uses_nccl_between_processes: Whether any op so far does. After a call of such a program has
-            failed, NCCL is unusable until all processes restart.
+        uses_nccl: Whether any op so far does. A failed call of such a program destroys all NCCL
+            communicators of the process, also those of other programs.
+        uses_nccl_between_processes: Whether any needs a communicator that cannot be made again.
     """
 
     def __init__(self, instances: Instances) -> None:
         self.instances = instances
-        self.uses_nccl_between_processes = False
+        self.uses_nccl = self.uses_nccl_between_processes = False
         self._facts: dict[frozenset[str], GroupFacts] = {}
         self._row_orders: dict[tuple[Builder, tuple[str, ...]], dict[str, RowOrder]] = {}
 
@@ -71,14 +72,15 @@ class Kernels:
         if facts := self._facts.get(frozenset(group.devices)):
             return dict.fromkeys(group.values, RowOrder.known(b, group.devices, facts.ranked))
         one_hot = np.eye(len(group.devices), dtype=np.float32)
-        rows = group.map(b, lambda _: b.const(one_hot[[group.devices.index(b.device)]]))
-        matrices = self.run(b, GATHER, rows).values
+        rows = {d: b.on(d).const(one_hot[[group.devices.index(d)]]) for d in group.values}
+        matrices = self.run(b, GATHER, Group(group.devices, rows)).values
         return {d: RowOrder.from_matrix(b.on(d), matrix) for d, matrix in matrices.items()}
 
     def run(self, b: Builder, op: str, group: Group, **attrs: Any) -> Group:
         """Runs a collective on operands that it takes as they are. Rows are in rank order."""
         on_nccl = op != ALL_TO_ALL and self.has_nccl(group.devices)
         spans_processes = not all(map(is_local, group.devices))
+        self.uses_nccl |= on_nccl
         self.uses_nccl_between_processes |= on_nccl and spans_processes
         attrs["communication_hint"] = "nccl" if on_nccl else "ring"
         operand, rows = group.operand, len(group.devices) if op == ALL_TO_ALL else 1
@@ -87,8 +89,12 @@ class Kernels:
             return Group(group.devices, self._emit(b, op, group, attrs))
         matrices = group.map(b, lambda value: b.reshape(value, [rows, operand.size // rows]))
         parts = [self._emit(b, op, _columns(b, matrices, chunk), attrs) for chunk in chunks]
-        shape = _result_shape(op, group)
-        return group.map(b, lambda _: b.reshape(b.concat([p[b.device] for p in parts], 1), shape))
+        joined = {}
+        for device in group.values:
+            own = [part[device] for part in parts]
+            messages.send_in_turn(own)
+            joined[device] = b.reshape(b.on(device).concat(own, 1), _result_shape(op, group))
+        return Group(group.devices, joined)
 
     def _emit(self, b: Builder, op: str, group: Group, attrs: dict[str, Any]) -> PerDevice:
         instance = self.instances.take(members(group.devices))

@@ -20,7 +20,7 @@ from tf_dtensor_rewrite.layouts.devices import is_local, own_host
 
 # An instance keeps the shape of its first run. So a message whose length varies is padded to one
 # of these numbers of bytes, and each of them has an instance of its own.
-_CAPACITIES = 1 << np.arange(4, 31, dtype=np.int64)
+_CAPACITIES = 1 << np.arange(4, messages.MAX_BYTES.bit_length(), dtype=np.int64)
 
 
 class Broadcast(NamedTuple):
@@ -81,6 +81,7 @@ class Link:
         flat = sending.reshape(packed, [packed.size])
         chunks = messages.chunks(flat.size, flat.dtype)
         received = [self._broadcast(b, cut(sending, flat, {0: chunk})) for chunk in chunks]
+        messages.send_in_turn(received)
         if self.is_sending:
             return value
         packed = b.reshape(b.concat(received, 0), packed.sizes)

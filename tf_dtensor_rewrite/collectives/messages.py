@@ -1,12 +1,23 @@
 """Cuts what travels between processes into messages that gRPC can carry."""
 
+import itertools
+from collections.abc import Sequence
+
 import tensorflow as tf
 
-MAX_BYTES = 1 << 30
-"""The size of the largest message. Each is one protobuf, and those end at 2 GiB."""
+from tf_dtensor_rewrite.graph import Value
+
+MAX_BYTES = 1 << 28
+"""The size of the largest message. A protobuf ends at 2 GiB, and is copied several times."""
 
 
 def chunks(count: int, dtype: tf.DType) -> list[range]:
     """The ranges of a row of `count` items that go into one message each."""
     step = MAX_BYTES // dtype.size
     return [range(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def send_in_turn(results: Sequence[Value]) -> None:
+    """Has the ops that make these values run one after the other, to bound their buffers."""
+    for earlier, later in itertools.pairwise(value.node for value in results if value.node):
+        later.controls += (earlier,)

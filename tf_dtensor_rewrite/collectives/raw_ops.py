@@ -58,7 +58,7 @@ class RawOpsBackend:
         self.kernels.instances = instances
 
     def query_devices(self, program: Graph) -> None:
-        """Asks the runtime for the ranks in each group, so that the graph need not."""
+        """Asks the runtime for the ranks in each group, so that the graph need not ask."""
         collectives = [n for n in program.walk() if n.op in abstract.KINDS and n.op != EXCHANGE]
         for mesh, axes in dict.fromkeys((n.mesh, abstract.axes_of(n)) for n in collectives):
             assert mesh is not None
@@ -113,6 +113,7 @@ class RawOpsBackend:
         return self.send_recv.transfer(b, value, sender, receiver)
 
     def prepare(self) -> None:
+        """Uses each group and each broadcast once, since a first use must not be cancelled."""
         for devices in self.instances.groups:
             query_group(devices)
         for broadcast in self._broadcasts:

@@ -408,3 +408,56 @@ def written_by(entry: Any) -> list[Any]:
     """The object behind each SaveableObject of a checkpoint's entry, if it has any."""
     has_saveables = isinstance(entry, SaveableCompatibilityConverter)
     return [saveable.op for saveable in entry.saveables] if has_saveables else []
+
+
+class SavedResource(tf.saved_model.experimental.TrackableResource):
+    """A resource that a SavedModel creates on a device, and initialises by a given tf.function."""
+
+    def __init__(self, device: str, initializer: Any) -> None:
+        super().__init__(device=device)
+        self._initializer = initializer
+
+    def create_handle(self) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _create_resource(self) -> tf.Tensor:
+        return self.create_handle()
+
+    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
+        if save_type != "savedmodel":
+            return {}
+        create = tf.function(self._create_resource, input_signature=[], autograph=False)
+        return {"_create_resource": create, "_initialize": self._initializer}
+
+
+class SavedTensors(tf.__internal__.tracking.Trackable):
+    """An object that says for itself which tensors a checkpoint has of it, and what it holds."""
+
+    _exported: Mapping[Any, Any] | None = None
+
+    def save_tensors(self) -> dict[str, tf.Tensor]:
+        raise NotImplementedError
+
+    def restore_tensors(self, tensors: Mapping[str, tf.Tensor]) -> None:
+        raise NotImplementedError
+
+    def children(self, *, in_saved_model: bool) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def exported(self, child: Any) -> Any:
+        """The child, or its copy while the graph that a session loads is being written."""
+        return child if self._exported is None else self._exported.get(child, child)
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        return self.save_tensors()
+
+    def _restore_from_tensors(self, restored_tensors: Mapping[str, tf.Tensor]) -> None:
+        self.restore_tensors(restored_tensors)
+
+    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
+        return self.children(in_saved_model=save_type == "savedmodel")
+
+    def _export_to_saved_model_graph(self, object_map: Any, **_: Any) -> list[Any]:
+        object_map[self] = copy.copy(self)
+        object_map[self]._exported = object_map
+        return []
