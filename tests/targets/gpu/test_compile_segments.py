@@ -185,7 +185,7 @@ def branch(x, w):
     return tf.cond(tf.reduce_sum(w) > 0, lambda: tf.sin(x @ w), lambda: tf.cos(x) * x)
 
 
-@pytest.mark.parametrize("fn", [loop])
+@pytest.mark.parametrize("fn", [loop, branch])
 def test_on_one_device_control_flow_is_compiled_whole(fn):
     (call,) = finished(compiled(grad(fn)), T((8, 6), "x-"), T((6, 6), "--"), mesh=gpus(1))
     assert is_compiled(call)

@@ -12,6 +12,8 @@ those by two rules, either of which could send every block through the first dev
 
        y = If(p, then: return a, else: return b)
        ->  If(p, then: Send(a), else: Send(b)); y = Recv()
+
+   A branch that lies on a single device needs none of that, and is simply placed there.
 """
 
 from collections.abc import Sequence
@@ -20,6 +22,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.send_recv import SendRecv
 from tf_dtensor_rewrite.graph import Builder, Node, Value
+from tf_dtensor_rewrite.graph.ir import BRANCHES
 
 _NEVER_MOVED = (tf.resource, tf.string)
 """A variable stays where it was made, and a GPU's strings are on its host."""
@@ -37,7 +40,17 @@ def pin(b: Builder, value: Value, device: str) -> Value:
     return b.on(device).add("Identity", [value], {"T": value.dtype}, [value.like()]).output
 
 
-def bypass_merges(b: Builder, branch: Node, devices: Sequence[str], send_recv: SendRecv) -> None:
+def place_results(b: Builder, node: Node, devices: Sequence[str], send_recv: SendRecv) -> None:
+    """Has a loop or a branch make each of its outputs on the device that is given for it."""
+    inner_nodes = (inner for region in node.regions for inner in region.nodes)
+    used = {inner.device for inner in inner_nodes if inner.op != "Const"} | set(devices)
+    if len(used) == 1:
+        (node.device,) = used
+    elif node.op in BRANCHES:
+        _bypass_merges(b, node, devices, send_recv)
+
+
+def _bypass_merges(b: Builder, branch: Node, devices: Sequence[str], send_recv: SendRecv) -> None:
     """Has Recv nodes make the outputs of an If or a Case, each on its device.
 
     The branch's own outputs for them are left unused, for `prune` to remove.

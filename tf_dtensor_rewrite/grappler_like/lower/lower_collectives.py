@@ -26,9 +26,9 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, tf_private
 from tf_dtensor_rewrite.graph.ir import BRANCHES
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX, EXCHANGE, Effect, effect
 from tf_dtensor_rewrite.grappler_like.lower.control_flow_placement import (
-    bypass_merges,
     lacks_device,
     pin,
+    place_results,
 )
 from tf_dtensor_rewrite.grappler_like.lower.lower_controls import Controls
 from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh
@@ -255,8 +255,8 @@ class _Unroller:
         attrs = node.attrs | tf_private.RUN_ACROSS_DEVICES
         op = node.op.removeprefix("Stateless")  # Collectives and transfers count as state.
         lowered = self.b.on(HOST).add(op, inputs, attrs, self.spread(node.outputs), regions)
-        if node.op in BRANCHES and isinstance(self.backend, RawOpsBackend):
-            bypass_merges(self.b, lowered, self.ports(node.outputs), self.backend.send_recv)
+        if isinstance(self.backend, RawOpsBackend):
+            place_results(self.b, lowered, self.ports(node.outputs), self.backend.send_recv)
 
 
 def _may_fold(node: Node, inputs: Sequence[Value]) -> bool:
