@@ -151,6 +151,15 @@ def a_function_reads_pipelines_itself(folder):
         steps(iter(data), tf.constant(3))
     epoch()
     np.testing.assert_allclose(total, 2 * sum(means), 1e-6)
+
+    @dr.function
+    def each_mean(iterator):
+        found = tf.TensorArray(tf.float32, 2)
+        for i in tf.range(2):
+            found = found.write(i, tf.reduce_mean(next(iterator)))
+        return found.stack()
+
+    assert_holds(each_mean(iter(data)), means)
     with pytest.raises(dr.UnsupportedError, match=r"plain tf\.function"):
         tf.function(lambda iterator: next(iterator))(iter(data))
 
@@ -201,6 +210,13 @@ def replicas_do_not_diverge(folder):
     for assign in (weight.assign, weight.assign_add):
         with refused():
             assign(tf.random.Generator.from_non_deterministic_state().normal([2]))
+    assign = tf.function(weight.assign)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="from_local"):
+        assign(tf.fill([2], float(process())))
+    assign(tf.zeros(2))
+    ones = dr.shard(tf.ones(2), weight.layout)
+    with pytest.raises(dr.MeshError, match="assigning a variable"):
+        weight.assign(ones) if process() == 0 else everyones(0)
     step = dr.function(lambda: weight.assign_sub(rate * tf.ones(2)))
     step()
     if process() == 0:

@@ -75,6 +75,20 @@ def test_a_single_process_is_the_only_input_pipeline():
         dr.distribute_datasets_from_function(tf.data.Dataset.range(3).batch(2), rows)
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_checkpoint_keeps_the_position_of_a_pipeline_from_a_function(tmp_path, is_async):
+    numbers = tf.data.Dataset.range(9).batch(4)
+    batches = dr.distribute_datasets_from_function(lambda _: numbers, layout("x", dr.Mesh(X4)))
+    first, second = iter(batches), iter(batches)
+    checkpoint = tf.train.Checkpoint(it=first)
+    for _ in range(2):
+        path = checkpoint.save(tmp_path / "c", tf.train.CheckpointOptions(enable_async=is_async))
+        next(first)
+    checkpoint.sync()
+    tf.train.Checkpoint(it=second).restore(path).assert_consumed()
+    assert [batch.numpy().tolist() for batch in second] == [[4, 5, 6, 7], [8]]
+
+
 def test_transformations_keep_a_dataset_distributed_or_are_refused():
     rows = layout("x", dr.Mesh(X4))
     batches = dr.distribute_dataset(tf.data.Dataset.range(12).batch(4), rows)

@@ -108,7 +108,18 @@ def two_batches_under_one_tape(m):
     return step(iter(m.data))
 
 
+def reads_in_branches_beside_a_plain_iterator(m):
+    @m.function
+    def step(iterator, plain, choice):
+        skip, train = lambda: tf.reduce_sum(next(iterator)["y"]), lambda: m.train(next(iterator))
+        return tf.switch_case(choice, [skip, lambda: 7.0, train]) * tf.cast(next(plain), tf.float32)
+
+    iterator, plain = iter(m.data), iter(tf.data.Dataset.range(1, 9))
+    return [step(iterator, plain, tf.constant(choice)) for choice in (2, 1, 0, 9)]
+
+
 USES = [
+    reads_in_branches_beside_a_plain_iterator,
     one_step_a_call,
     closed_over,
     several_steps_a_call,

@@ -322,6 +322,27 @@ def start_server(
     eager.ensure_initialized()
 
 
+def track(owner: Any, name: str, child: Any) -> None:
+    """Has a checkpoint that holds the owner hold the child too."""
+    owner._track_trackable(child, name)
+
+
+class PythonState(tf.train.experimental.PythonState):
+    """State that an asynchronous checkpoint takes when it starts, and not when it gets to write."""
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        snapshot = object_map.setdefault(self, _Text())
+        tf.py_function(lambda: snapshot.deserialize(self.serialize()), [], [])  # It may be traced.
+
+
+class _Text(tf.train.experimental.PythonState):
+    def serialize(self) -> str:
+        return self.text
+
+    def deserialize(self, string_value: str) -> None:
+        self.text: str = string_value
+
+
 def iterator_state(iterator: tf.data.Iterator) -> str:
     """Where an iterator stands, with all that it has buffered, as text."""
     return iterator._save().numpy().decode()

@@ -175,7 +175,7 @@ class DistributedIterator(tf_private.HandleWrapper, tf.data.Iterator):
     def __init__(self, handle: tf.Tensor, element_spec: Any, layouts: tuple[Layout, ...]) -> None:
         self.handle, self._element_spec, self.layouts = handle, element_spec, layouts
         if not tf.is_symbolic_tensor(handle):
-            self._track_trackable(handle.sharded_source.position, "batches")
+            tf_private.track(self, "batches", handle.sharded_source.position)
 
     @property
     def element_spec(self) -> Any:

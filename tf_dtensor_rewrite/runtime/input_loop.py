@@ -34,9 +34,10 @@ from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import inline_calls
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 from tf_dtensor_rewrite.runtime import blocks, gradient
+from tf_dtensor_rewrite.runtime.pieces import VariablePieces
 from tf_dtensor_rewrite.runtime.specialisation import Specialisation
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
-from tf_dtensor_rewrite.runtime.tracing import Trace, VariablePieces
+from tf_dtensor_rewrite.runtime.tracing import Trace
 
 _Values = dict[Value, Any]
 """What each value of a graph is in one run: a tensor, a variable, a Reader, an Epoch or a batch."""
@@ -215,40 +216,36 @@ class _Segment:
     """The ops between two reads, with a program for each set of shapes and layouts seen so far."""
 
     def __init__(self, graph: Graph, loop: InputLoop) -> None:
-        self.graph, self._loop = graph, loop
+        # As in any trace, a program's variables are its last parameters, and are bound once.
+        self._variables = [p for p in graph.params if p.is_resource and p.content is not None]
+        self._arguments = [p for p in graph.params if not p.is_resource or p.content is None]
+        self.graph = dataclasses.replace(graph, params=self._arguments + self._variables)
+        self._loop, self._lock = loop, threading.Lock()
         self._programs: dict[Hashable, Specialisation] = {}
-        self._lock = threading.Lock()
 
     def __call__(self, values: _Values) -> None:
-        operands = [values[param] for param in self.graph.params]
-        key = tuple(map(_key, operands))
+        arguments = [values[param] for param in self._arguments]
+        variables = [values[param] for param in self._variables]
+        key = (*map(_type_key, arguments), *map(id, variables))
         with self._lock:
             if key not in self._programs:
-                self._programs[key] = self._partition(operands)
-        results = self._programs[key].run([x for x in operands if not _is_resource(x)])
-        values.update(zip(self.graph.results, results))
+                self._programs[key] = self._partition(arguments, variables)
+        values.update(zip(self.graph.results, self._programs[key].run(arguments)))
 
-    def _partition(self, operands: Sequence[Any]) -> Specialisation:
+    def _partition(self, arguments: list[Any], variables: list[Any]) -> Specialisation:
         graph = self.graph.copy()
-        for param, operand in zip(graph.params, operands):
+        for param, operand in zip(graph.params, arguments + variables):
             param.node, param.index = None, 0
-            param.layout = getattr(getattr(operand, "spec", None), "layout", None)
-            if isinstance(operand, VariablePieces):
-                param.shape, param.content = tuple(operand.spec.shape), operand.spec.dtype
-            elif not param.is_handle:
+            is_sharded = isinstance(operand, ShardedTensor | VariablePieces)
+            param.layout = operand.spec.layout if is_sharded else None
+            if not param.is_handle:
                 param.shape = tuple(operand.shape)
-        graph.params.sort(key=lambda param: param.is_resource)  # Captures come last.
-        return self._loop.partition(graph, list(filter(_is_resource, operands)))
+        return self._loop.partition(graph, variables)
 
 
-def _is_resource(operand: Any) -> bool:
-    return isinstance(operand, VariablePieces) or operand.dtype == tf.resource
-
-
-def _key(operand: Any) -> Hashable:
-    if isinstance(operand, ShardedTensor):
-        return operand.spec.key
-    return id(operand) if _is_resource(operand) else (operand.dtype, tuple(operand.shape))
+def _type_key(tensor: Any) -> Hashable:
+    is_sharded = isinstance(tensor, ShardedTensor)
+    return tensor.spec.key if is_sharded else (tensor.dtype, tuple(tensor.shape))
 
 
 def _python_step(node: Node, loop: InputLoop) -> Callable[[_Values], None]:
@@ -256,7 +253,7 @@ def _python_step(node: Node, loop: InputLoop) -> Callable[[_Values], None]:
     run: Callable[..., Sequence[Any]]
     if node.op in LOOPS or node.op in BRANCHES:
         regions = [_Region(region, loop) for region in node.regions]
-        run = functools.partial(_run_loop if node.op in LOOPS else _run_branch, node, regions)
+        run = functools.partial(_CONTROL_FLOW[node.op.removeprefix("Stateless")], regions)
     elif node.op in _DATA_OPS:
         run = _DATA_OPS[node.op]
     else:
@@ -269,7 +266,7 @@ def _python_step(node: Node, loop: InputLoop) -> Callable[[_Values], None]:
     return lambda values: values.update(zip(outputs, run(*(values[v] for v in node.inputs))))
 
 
-def _run_loop(node: Node, regions: Sequence[_Region], *operands: Any) -> Sequence[Any]:
+def _run_loop(regions: Sequence[_Region], *operands: Any) -> Sequence[Any]:
     condition, body = regions
     carried: Sequence[Any] = operands
     while condition(carried)[0].numpy():
@@ -277,11 +274,21 @@ def _run_loop(node: Node, regions: Sequence[_Region], *operands: Any) -> Sequenc
     return carried
 
 
-def _run_branch(node: Node, regions: Sequence[_Region], choice: Any, *operands: Any) -> list[Any]:
-    if node.op.endswith("If"):
-        return regions[0 if choice.numpy() else 1](operands)
+def _run_if(regions: Sequence[_Region], condition: Any, *operands: Any) -> list[Any]:
+    then_branch, else_branch = regions
+    return then_branch(operands) if condition.numpy() else else_branch(operands)
+
+
+def _run_case(regions: Sequence[_Region], choice: Any, *operands: Any) -> list[Any]:
     index = int(choice.numpy())
     return regions[index if 0 <= index < len(regions) else -1](operands)
+
+
+_CONTROL_FLOW: dict[str, Callable[..., Sequence[Any]]] = {
+    "While": _run_loop,
+    "If": _run_if,
+    "Case": _run_case,
+}
 
 
 def _next_batch(epoch: Any) -> list[ShardedTensor]:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts import Layout, Mesh
-from tf_dtensor_rewrite.layouts.devices import cluster_hosts, own_host, spans_processes
+from tf_dtensor_rewrite.layouts.devices import cluster_hosts, spans_processes
 from tf_dtensor_rewrite.runtime.cluster.batches import Pipelines, batch_dim, global_batch
 from tf_dtensor_rewrite.runtime.cluster.parts import join_parts
 from tf_dtensor_rewrite.runtime.cluster.roll_call import cluster
@@ -116,26 +116,29 @@ class Epoch:
             return None
 
 
-class _Positions(tf.train.experimental.PythonState):
+class _Positions(tf_private.PythonState):
     """The position of every pipeline, for a checkpoint that the leader writes and all read."""
 
     def __init__(self, batches: tf.data.Iterator, pipelines: Pipelines) -> None:
-        self._batches, self._pipelines = lambda: batches, pipelines  # Not tracked by itself.
+        self._batches, self._pipelines = batches, pipelines
 
     def serialize(self) -> str:
         if self._pipelines.count == 1:
-            return json.dumps([tf_private.iterator_state(self._batches())])
+            return json.dumps([tf_private.iterator_state(self._batches)])
         own: list[str] = []
         cluster().collect(
             "saving the position in a dataset",
-            lambda: own.append(tf_private.iterator_state(self._batches())),
+            lambda: own.append(tf_private.iterator_state(self._batches)),
         )
         boxes = {hosts[0]: (range(i, i + 1),) for i, hosts in enumerate(self._pipelines.members)}
         leader = Mesh({"process": 1}, cluster_hosts()[:1])
         spec = TensorSpec([self._pipelines.count], tf.string, Layout.replicated(leader, 1))
         states = join_parts(tf.constant(own), boxes, spec)
-        is_leader = own_host() == cluster_hosts()[0]
-        return json.dumps([state.decode() for state in states.numpy()] if is_leader else [])
+        if leader.local:
+            return json.dumps([state.decode() for state in states.numpy()])
+        # A checkpoint without sharded variables is one that each process writes for itself.
+        numbers = range(self._pipelines.count)
+        return json.dumps([own[0] if n == self._pipelines.own else None for n in numbers])
 
     def deserialize(self, string_value: str) -> None:
         states = json.loads(string_value)
@@ -144,7 +147,7 @@ class _Positions(tf.train.experimental.PythonState):
                 f"The checkpoint has the positions of {len(states)} input pipeline(s), but this "
                 f"run has {self._pipelines.count}. Restore with as many, or without the iterator."
             )
-        tf_private.set_iterator_state(self._batches(), states[self._pipelines.own])
+        tf_private.set_iterator_state(self._batches, states[self._pipelines.own])
 
 
 def is_absent(leaf: Any) -> bool:

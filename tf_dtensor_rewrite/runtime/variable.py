@@ -19,12 +19,15 @@ from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.graph.tf_private import BaseResourceVariable
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.runtime import blocks, checkpoint
+from tf_dtensor_rewrite.runtime.cluster.agreement import checked_equal, require_equal
 from tf_dtensor_rewrite.runtime.context import is_partitioning
 from tf_dtensor_rewrite.runtime.initial_value import initial_blocks
 from tf_dtensor_rewrite.runtime.pieces import VariablePieces, attach_pieces
 from tf_dtensor_rewrite.runtime.resharding import shard
 from tf_dtensor_rewrite.runtime.sparse_updates import SPARSE_UPDATES, update_partitioned
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
+
+_ASSIGNING = "assigning a variable"
 
 
 class Variable(BaseResourceVariable):
@@ -175,10 +178,13 @@ class Variable(BaseResourceVariable):
                 f"Cannot assign a {value.dtype.name} value of shape {value.shape} to the variable "
                 f"{self.name!r}, which is {self.dtype.name} of shape {self.shape}."
             )
-        if tf.executing_eagerly():  # In a cluster, `shard` sees that all processes give one value.
+        if stays_sharded:  # In a cluster, a process must not assign on its own.
+            require_equal([], self.layout, _ASSIGNING)
+        if tf.executing_eagerly():  # `shard` sees that all processes give one value.
             return shard(value, self.layout).blocks
         if not value.shape.is_fully_defined():
             value = tf.ensure_shape(value, self.shape)
+        value = checked_equal(value, self.layout, _ASSIGNING)
         return blocks.split(value, self.layout, tuple(self.shape))
 
     def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.layouts import Layout
-from tf_dtensor_rewrite.layouts.devices import cluster_hosts, spans_processes
+from tf_dtensor_rewrite.layouts.devices import spans_processes
 from tf_dtensor_rewrite.runtime import blocks
 from tf_dtensor_rewrite.runtime.cluster.executable import leaders_value
 from tf_dtensor_rewrite.runtime.cluster.fingerprints import fingerprint_tensors
@@ -25,6 +25,15 @@ def require_equal(values: Sequence[tf.Tensor | np.ndarray], layout: Layout, doin
         )
 
 
+def checked_equal(value: tf.Tensor, layout: Layout, doing: str) -> tf.Tensor:
+    """For a plain trace: the value, once `require_equal` has passed for it at run time."""
+    if not spans_processes(layout.mesh.devices):
+        return value
+    passed = tf.py_function(lambda own: require_equal([own], layout, doing), [value], [])
+    with tf.control_dependencies([passed]):
+        return tf.identity(value)
+
+
 def shard_leaders(whole: tf.Tensor, layout: Layout, doing: str) -> ShardedTensor:
     """Shards a value of which any process's will do, such as random weights: the leader's."""
     spec = TensorSpec(whole.shape, whole.dtype, layout)
@@ -38,7 +47,7 @@ def _first_to_differ(
     values: Sequence[tf.Tensor | np.ndarray], layout: Layout, doing: str
 ) -> str | None:
     """The host of the first process whose values are not the leader's."""
-    if not (cluster_hosts() and spans_processes(layout.mesh.devices)):
+    if not spans_processes(layout.mesh.devices):
         return None
     fingerprints = cluster().meet(f"{doing} in {layout}", fingerprint_tensors(values))
     pairs = zip(cluster().hosts, fingerprints)

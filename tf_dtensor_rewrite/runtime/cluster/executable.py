@@ -24,12 +24,12 @@ from tf_dtensor_rewrite.runtime.cluster.fingerprints import (
 )
 from tf_dtensor_rewrite.runtime.cluster.roll_call import cluster
 from tf_dtensor_rewrite.runtime.executable import Executable
+from tf_dtensor_rewrite.runtime.pieces import VariablePieces
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
-from tf_dtensor_rewrite.runtime.tracing import VariablePieces
 
 _NCCL_IS_LOST = (
-    "An earlier call failed while GPUs of several processes were communicating, and NCCL cannot "
-    "recover from that. Save a checkpoint if you need one, restart all processes, and resume."
+    "An earlier call failed while GPUs were communicating, and NCCL cannot connect processes "
+    "after that. Save a checkpoint if you need one, restart all processes, and resume."
 )
 
 
@@ -57,13 +57,12 @@ class ClusterExecutable:
         self._doing = f"calling program {fingerprint_program(program)}{_plain_values(captures)}"
         self._plain_variables = _plain_variables(program, captures)
         self._own: _OwnPart | None = None
-        self._uses_nccl = False
+        self._uses_nccl = self._uses_nccl_between_processes = False
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
         with cluster().lock:
             self._own = self._own or self._build()
-            if self._uses_nccl and cluster().has_lost_nccl:
-                raise tf.errors.FailedPreconditionError(None, None, _NCCL_IS_LOST)
+            self._check_nccl()
             self._own.doing = self._doing + _plain_values(tensors)
             self._meet_with_equal_variables(self._own.doing)
             try:
@@ -85,13 +84,19 @@ class ClusterExecutable:
         with cluster().together("lowering"):
             own = _OwnPart(program, self._captures, self._shapes, self._config, backend)
         cluster().next_key = backend.instances.next_shared_key
-        own_answer = backend.kernels.uses_nccl_between_processes
-        self._uses_nccl = any(cluster().meet("choosing kernels", own_answer))
-        if self._uses_nccl and cluster().has_lost_nccl:
-            raise tf.errors.FailedPreconditionError(None, None, _NCCL_IS_LOST)
+        kernels = backend.kernels
+        uses = cluster().meet(
+            "choosing kernels", [kernels.uses_nccl, kernels.uses_nccl_between_processes]
+        )
+        self._uses_nccl, self._uses_nccl_between_processes = map(any, zip(*uses))
+        self._check_nccl()
         with cluster().together("warming up the collectives"):
             backend.warm_up()
         return own
+
+    def _check_nccl(self) -> None:
+        if self._uses_nccl_between_processes and cluster().has_lost_nccl:
+            raise tf.errors.FailedPreconditionError(None, None, _NCCL_IS_LOST)
 
     def _meet_with_equal_variables(self, doing: str) -> None:
         """Meets the others. A plain variable that differs among them takes the leader's value.
@@ -119,16 +124,10 @@ class ClusterExecutable:
                 firsts = mesh.groups(layout.axes)[0].tolist()
                 axes = {axis: mesh.axes[axis] for axis in layout.axes}
                 holders = Layout(layout.specs, Mesh(axes, [mesh.devices[i] for i in firsts]))
-                own = [
-                    tf.raw_ops.ReadVariableOp(
-                        resource=held.handles[mesh.local.index(i)], dtype=held.spec.dtype
-                    )
-                    for i in firsts
-                    if i in mesh.local
-                ]
+                blocks = dict(zip(mesh.local, held.read().blocks))
+                own = [blocks[first] for first in firsts if first in blocks]
                 value = ShardedTensor(TensorSpec(held.spec.shape, held.spec.dtype, holders), own)
-                for handle, block in zip(held.handles, _copy(value, layout).blocks):
-                    tf.raw_ops.AssignVariableOp(resource=handle, value=block)
+                held.write(_copy(value, layout).blocks)
 
 
 class _DeferredBackend(RawOpsBackend):

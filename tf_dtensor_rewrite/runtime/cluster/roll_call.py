@@ -57,7 +57,7 @@ class Cluster:
     Attributes:
         lock: Held for everything that they do together.
         next_key: An instance key from which on this process has used none.
-        has_lost_nccl: Whether a call has failed that used NCCL between processes.
+        has_lost_nccl: Whether a call has failed that used NCCL in any process.
     """
 
     def __init__(self, hosts: tuple[str, ...], channel: int = 0) -> None:
