@@ -106,3 +106,35 @@ def test_an_error_in_both_calls_is_raised_as_it_is(rows):
 def test_stateful_random_numbers_are_explained(rows):
     with pytest.raises(Mismatch, match=r"RandomUniform.*stateless"):
         check(lambda a: a + tf.random.uniform(a.shape), rows)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("bfloat16", 1e-3), ("float32", 1e-7), ("float64", 1e-30)]
+)
+def test_a_small_result_is_judged_by_its_own_size(wrong_rule, dtype, size):
+    small = T((16,), "x", dtype, value=size).sharded(dr.Mesh(X4))
+    with pytest.raises(Mismatch, match="diverges is Cumsum"):
+        check(lambda a: tf.cumsum(a), small)
+
+
+def test_a_small_update_is_judged_by_its_own_size(rows, wrong_rule):
+    w = dr.Variable(np.ones((8, 6), "float32"), rows.layout)
+    with pytest.raises(Mismatch, match="variable"):
+        check(lambda a: w.assign_sub(1e-5 * tf.cumsum(tf.abs(a)), read_value=True) * 0, rows)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_what_cancels_to_rounding_errors_is_no_difference(dtype):
+    a = T((64, 6), "x-", dtype).sharded(dr.Mesh(X4))
+    bias = dr.Variable(np.zeros(6, dtype), layout("-", a.layout.mesh))
+
+    def fn(a):
+        drawn = dr.relayout(
+            tf.random.stateless_normal([64], [1, 2], dtype=dtype), layout("x", mesh)
+        )
+        residual = tf.reduce_mean(a - tf.reduce_mean(a, 0), 0)
+        bias.assign_sub(residual)
+        return residual, tf.reduce_mean(drawn - tf.reduce_mean(drawn))
+
+    mesh = a.layout.mesh
+    check(fn, a)

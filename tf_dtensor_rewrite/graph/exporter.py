@@ -1,8 +1,9 @@
 """Writes a Graph as a GraphDef or as a function, with its regions in the library."""
 
 import functools
+import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,27 +16,35 @@ from tf_dtensor_rewrite.graph.importer import region_attrs
 from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
 from tf_dtensor_rewrite.graph.ir import CALLS, LOOPS, Graph, Node, Value
 from tf_dtensor_rewrite.graph.shapes import tensor_shapes
-from tf_dtensor_rewrite.graph.tf_private import FunctionDef, GraphDef, NodeDef
+from tf_dtensor_rewrite.graph.tf_private import COLOCATION, FunctionDef, GraphDef, NodeDef
 
 _PRODUCER = tf.version.GRAPH_DEF_VERSION
 
 
 def export_graph(
-    graph: Graph, outputs: Sequence[str] | None = None, *, annotate: bool = True, prefix: str = ""
+    graph: Graph,
+    outputs: Sequence[str] | None = None,
+    *,
+    waits: Mapping[str, Sequence[Node]] | None = None,
+    annotate: bool = True,
+    prefix: str = "",
 ) -> GraphDef:
     """Writes a GraphDef, in which parameters are placeholders.
 
     Args:
         outputs: Names by which to fetch the results and then the targets, as `import_graph` takes
-            them. By default they are `output_0`, `output_1`, ... and wait for the targets.
+            them. By default they are `output_0`, `output_1`, ...
+        waits: For each of those names, the nodes that a fetch of it must run. By default, the
+            targets that have no name of their own among the outputs.
         annotate: Whether to record shapes, layouts and meshes, for a later import.
-        prefix: Starts the name of every function in the library.
+        prefix: Starts the name of every function in the library. A digest of its body ends it, so
+            that any two exported graphs can be imported into one.
     """
-    writer = _Writer(graph, prefix, annotate)
+    writer = _Writer(graph, prefix, annotate, _named_by_digest)
     graph_def = GraphDef(versions={"producer": _PRODUCER})
     nodes = [_placeholder(value) for value in graph.params] + graph.nodes
     aliases = {param: node.output for param, node in zip(graph.params, nodes)}
-    fetches = _fetches(graph, outputs)
+    fetches = _fetches(graph, outputs, waits)
     names = _names(nodes, taken=[node.name for node in fetches]) | {n: n.name for n in fetches}
 
     def reference(value: Value) -> str:
@@ -50,17 +59,36 @@ def export_graph(
 
 def export_functions(graph: Graph, prefix: str) -> list[FunctionDef]:
     """Writes the graph as a function, which comes last, after those that it calls."""
-    writer = _Writer(graph, prefix, annotate=False)
+    writer = _Writer(graph, prefix, False, _named_by_count)
     writer.function(graph)
     return list(writer.functions.values())
 
 
+_Namer = Callable[[str, FunctionDef, int], str]
+"""Names a function, given a stem, its body and the number of functions written before it."""
+
+
+def _named_by_digest(stem: str, body: FunctionDef, count: int) -> str:
+    digest = hashlib.sha256(body.SerializeToString(deterministic=True)).hexdigest()[:16]
+    return f"{re.sub('_[0-9a-f]{16}$', '', stem)}_{digest}"
+
+
+def _named_by_count(stem: str, body: FunctionDef, count: int) -> str:
+    return f"{stem}_{count}"
+
+
 class _Writer:
-    def __init__(self, graph: Graph, prefix: str, annotate: bool) -> None:
-        self.opaque, self.prefix, self.annotate = graph.library, prefix, annotate
+    """Writes nodes, and collects the functions that they call.
+
+    Attributes:
+        opaque: The functions that came with the graph, and that no pass has looked into.
+    """
+
+    def __init__(self, graph: Graph, prefix: str, annotate: bool, namer: _Namer) -> None:
+        self.opaque, self.prefix, self.annotate, self.namer = graph.library, prefix, annotate, namer
         self.functions: dict[str, FunctionDef] = {}
         self.written: dict[Graph, str] = {}
-        self.scope: tuple[object, set[str]] = None, set()
+        self.colocatable: tuple[object, set[str]] = None, set()  # For the latest `names`.
 
     def function(self, graph: Graph) -> str:
         """Adds a graph to the library, once, and returns its name there."""
@@ -86,11 +114,9 @@ class _Writer:
             proto.signature.control_output.append(f"effect_{index}")
             proto.control_ret[f"effect_{index}"] = names[node]
         proto.signature.is_stateful = any(ops.effect(node) for node in graph.nodes)
-        name = stem = self.prefix + (graph.name or "region")
-        count = len(self.functions)
-        while name in self.functions or name in self.opaque:
-            name, count = f"{stem}_{count}", count + 1
-        self.functions[name], self.written[graph], proto.signature.name = proto, name, name
+        name = self.namer(self.prefix + (graph.name or "region"), proto, len(self.functions))
+        proto.signature.name = self.written[graph] = name
+        self.functions[name] = proto
         return name
 
     def write(
@@ -99,8 +125,8 @@ class _Writer:
         attrs = node.attrs | _region_types(node) if node.regions else node.attrs
         attrs = attrs | _annotations(node) if self.annotate else attrs
         op, attrs = spell_annotation(node, attrs)
-        if "_class" in attrs:
-            attrs = attrs | {"_class": self._colocations(attrs["_class"], names)}
+        if COLOCATION in attrs:
+            attrs = attrs | {COLOCATION: self._colocations(attrs[COLOCATION], names)}
         template, callees = _template(op, tuple(attrs.items()))
         proto.MergeFromString(template)
         proto.name, proto.device = names[node], node.device
@@ -120,9 +146,9 @@ class _Writer:
 
     def _colocations(self, groups: Sequence[str], names: dict[Any, str]) -> tuple[str, ...]:
         """Leaves out the ops that are gone: TensorFlow refuses to colocate with one."""
-        if self.scope[0] is not names:
-            self.scope = names, {f"loc:@{name}" for name in names.values()}
-        return tuple(group for group in groups if group in self.scope[1])
+        if self.colocatable[0] is not names:
+            self.colocatable = names, {f"loc:@{name}" for name in names.values()}
+        return tuple(group for group in groups if group in self.colocatable[1])
 
     def _keep(self, name: str) -> None:
         """Carries over a function that no pass has looked into, with those that it calls."""
@@ -193,35 +219,47 @@ def _placeholder(value: Value) -> Node:
     return Node("Placeholder", [], {"dtype": value.dtype, "shape": shape}, [output], name)
 
 
-def _fetches(graph: Graph, outputs: Sequence[str] | None) -> list[Node]:
-    """Nodes that give the asked names to results that do not already have them."""
+def _fetches(
+    graph: Graph, outputs: Sequence[str] | None, waits: Mapping[str, Sequence[Node]] | None
+) -> list[Node]:
+    """Nodes for the outputs that do not yet have their names, or do not wait for enough."""
     names = [f"output_{i}" for i in range(len(graph.results))] if outputs is None else outputs
     tensors = [name for name in names if name[0] != "^"][: len(graph.results)]
+    actions = [name.lstrip("^") for name in names if name not in tensors]
+    unnamed = [node for node in graph.targets if node.name not in actions]
     ports: dict[str, dict[int, Value]] = {}
+    controls: dict[str, list[Node]] = {}
     for name, value in zip(tensors, graph.results):
         node_name, _, port = name.partition(":")
         ports.setdefault(node_name, {})[int(port or 0)] = value
-    present = {node.name: node for node in graph.nodes}
-    waits = tuple(node for node in graph.targets if outputs is None or node.name not in names)
+        controls.setdefault(node_name, []).extend(unnamed if waits is None else waits[name])
     fetches = []
     for name, values in ports.items():
-        named = [
-            (value.node.name if value.node else value.name, value.index)
-            for value in values.values()
-        ]
-        if named == [(name, port) for port in values] and not waits:
-            continue
-        inputs = [values.get(port, next(iter(values.values()))) for port in range(max(values) + 1)]
-        dtypes = tuple(value.dtype for value in inputs)
-        op, attrs = ("IdentityN", {"T": dtypes}) if dtypes[1:] else ("Identity", {"T": dtypes[0]})
-        copies = [Value(v.dtype, v.shape, v.content, layout=v.layout) for v in inputs]
-        device = inputs[0].node.device if inputs[0].node else ""
-        mesh = inputs[0].layout.mesh if inputs[0].layout else None
-        fetches.append(Node(op, inputs, attrs, copies, name, device, mesh, controls=waits))
-    for name in (name.lstrip("^") for name in names if name not in tensors):
-        if name not in present:
-            fetches.append(Node("NoOp", [], {}, [], name, controls=tuple(graph.targets)))
+        is_named = all(_address(value) == (name, port) for port, value in values.items())
+        if controls[name] or not is_named:
+            fetches.append(_identity(name, values, tuple(dict.fromkeys(controls[name]))))
+    present = {node.name for node in graph.nodes}
+    for name in (name for name in actions if name not in ports):
+        needed = graph.targets if waits is None else waits[f"^{name}"]
+        if name not in present or (waits is not None and needed):
+            fetches.append(Node("NoOp", [], {}, [], name, controls=tuple(needed)))
     return fetches
+
+
+def _address(value: Value) -> tuple[str, int]:
+    return value.node.name if value.node else value.name, value.index
+
+
+def _identity(name: str, values: Mapping[int, Value], controls: tuple[Node, ...]) -> Node:
+    """A node with each value at its port. The ports in between repeat one of the values."""
+    filler = next(iter(values.values()))
+    inputs = [values.get(port, filler) for port in range(max(values) + 1)]
+    dtypes = tuple(value.dtype for value in inputs)
+    op, attrs = ("IdentityN", {"T": dtypes}) if dtypes[1:] else ("Identity", {"T": dtypes[0]})
+    copies = [Value(v.dtype, v.shape, v.content, layout=v.layout) for v in inputs]
+    device = inputs[0].node.device if inputs[0].node else ""
+    mesh = inputs[0].layout.mesh if inputs[0].layout else None
+    return Node(op, inputs, attrs, copies, name, device, mesh, controls=controls)
 
 
 def _region_types(node: Node) -> dict[str, Any]:

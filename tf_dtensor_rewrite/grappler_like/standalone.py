@@ -1,5 +1,6 @@
 """Runs passes by name, from GraphDef to GraphDef."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from tf_dtensor_rewrite.config import Config
@@ -10,7 +11,7 @@ from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.tf_private import GraphDef
 from tf_dtensor_rewrite.grappler_like import pipeline
-from tf_dtensor_rewrite.grappler_like.schedule.order_effects import order_effects
+from tf_dtensor_rewrite.grappler_like.fetches import Fetches
 from tf_dtensor_rewrite.grappler_like.simplify.infer_shapes import infer_shapes
 from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import without_edges
 from tf_dtensor_rewrite.targets.catalogue import READ_CONTROL_EDGES
@@ -39,6 +40,7 @@ def rewrite(
         passes: Names from `PASSES`, in the order to run them.
         outputs: The tensors (`y`, `y:1`) and ops (`^train`) to be fetched. They keep their names,
             but for `lower_collectives`, which makes `output_0`, `output_1`, ... of their blocks.
+            Each runs the effects that it ran before, and no others.
     """
     names, outputs = _listed(passes), _listed(outputs)
     _check_request(graph_def, names, outputs)
@@ -48,10 +50,15 @@ def rewrite(
     actions = {node.name for node in graph.targets if not node.outputs}
     outputs = [f"^{name}" if name in actions else name for name in outputs]
     graph = pipeline.run(graph, pipeline.VERIFY, pipeline.Job(Config(uneven=job.config.uneven)))
-    before = export_graph(graph, outputs) if in_place else None
-    graph = _run(graph if in_place else _as_function(graph), names, job)
-    after = export_graph(graph, None if "lower_collectives" in names else outputs)
+    fetches = Fetches(graph, outputs)
+    before = _export(graph, fetches) if in_place else None
+    graph = _run(graph if in_place else _as_function(graph), names, job, fetches)
+    after = _export(graph, fetches)
     return GraphDef.FromString(graph_def.SerializeToString()) if after == before else after
+
+
+def _export(graph: Graph, fetches: Fetches) -> GraphDef:
+    return export_graph(graph, fetches.names, waits=fetches.waits(graph))
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:
@@ -86,18 +93,33 @@ def _as_function(graph: Graph) -> Graph:
     return graph
 
 
-def _run(graph: Graph, names: Sequence[str], job: pipeline.Job) -> Graph:
+def _run(graph: Graph, names: Sequence[str], job: pipeline.Job, fetches: Fetches) -> Graph:
     """Runs the passes, each with the order of effects in the form that it reads."""
     has_edges = True
     for name in names:
         if name in _ON_MESHES:
             _check_is_assigned(graph, name)
         if name in _ON_EDGES and not has_edges:
-            graph, has_edges = order_effects(graph), True
+            graph, has_edges = fetches.order_effects(graph), True
         elif name not in _ON_EDGES | _IN_PLACE:
             graph, has_edges = without_edges(graph), name == "order_effects"
-        graph = pipeline.run(graph, [name], job)
-    return graph if has_edges else order_effects(graph)
+        graph = _run_one(graph, name, job, fetches)
+    return graph if has_edges else fetches.order_effects(graph)
+
+
+def _run_one(graph: Graph, name: str, job: pipeline.Job, fetches: Fetches) -> Graph:
+    """Runs a pass so that it ties no output to the effects of another."""
+    if not fetches.are_alike and name == "order_effects":
+        return fetches.order_effects(graph)
+    if not fetches.are_alike and name == "forward_variables":
+        return graph  # It would hand one output a value that only another writes.
+    policy = fetches.cluster_policy(job.config.cluster_policy, graph)
+    job = dataclasses.replace(job, config=dataclasses.replace(job.config, cluster_policy=policy))
+    results = graph.results
+    graph = pipeline.run(graph, [name], job)
+    if name == "lower_collectives":
+        fetches.lowered(results, graph)
+    return graph
 
 
 def _check_is_assigned(graph: Graph, name: str) -> None:

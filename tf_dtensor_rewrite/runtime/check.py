@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +18,7 @@ from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.runtime.function import Function, Specialisation
 from tf_dtensor_rewrite.runtime.pieces import VariablePieces
 from tf_dtensor_rewrite.runtime.taps import Taps, without_layouts
-from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
+from tf_dtensor_rewrite.runtime.tolerance import Tolerance, distance, with_rounding_noise
 from tf_dtensor_rewrite.runtime.tracing import Trace, trace
 
 
@@ -36,15 +38,17 @@ def check(
     Variables are left as they were. Other effects, such as prints, happen in every run.
 
     Args:
-        rtol: The error allowed, as a share of a tensor's largest magnitude.
-        atol: An error allowed besides. Both default to what rounding explains in each dtype.
+        rtol: The error allowed, as a share of a result's largest magnitude, or of a variable's
+            largest change. By default, the square root of the dtype's epsilon.
+        atol: An error allowed besides. By default, what rounding is measured to explain.
 
     Raises:
         Mismatch: On a difference. It names the first op that diverges, and its source line.
     """
     function = fn if isinstance(fn, Function) else Function(fn)
-    arguments, tolerance = function.arguments(args, kwargs), _Tolerance(rtol, atol)
+    arguments = function.arguments(args, kwargs)
     call = _Call(trace(function.plain, arguments), arguments.tensors, function.mesh)
+    tolerance = Tolerance(rtol, atol)
     got, wanted = call.sharded(function.config), call.unsharded()
     if isinstance(got, Exception) and type(got) is type(wanted):
         raise got
@@ -53,49 +57,9 @@ def check(
     elif isinstance(wanted, Exception):
         finding = f"The unsharded call alone raises {type(wanted).__name__}: {wanted}"
     else:
-        found = ((name, tolerance.difference(got[name], wanted[name])) for name in wanted)
-        finding = next((f"The {name} differs: {how}." for name, how in found if how), "")
+        finding = _difference(call, got, wanted, tolerance)
     if finding:
         raise Mismatch(f"{_first_divergence(call, function.config, tolerance)}\n{finding}")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Tolerance:
-    rtol: float | None
-    atol: float | None
-
-    def difference(self, got: Any, wanted: Any) -> str:
-        """How a value differs from the unsharded one, on any device. Empty if it does not."""
-        wanted = np.asarray(wanted)
-        if tuple(got.shape) != wanted.shape:
-            return f"its shape is {list(got.shape)} sharded and {list(wanted.shape)} unsharded"
-        blocks = [(got, (slice(0, None),) * wanted.ndim)]
-        if isinstance(got, ShardedTensor):
-            boxes = got.layout.blocks(wanted.shape)
-            blocks = list(zip(got.shards, (boxes[index] for index in got.layout.mesh.local)))
-        limit = self._limit(wanted)
-        for block, box in blocks:
-            ours, theirs = np.asarray(block), np.asarray(wanted[box])
-            if limit is None:
-                same = ours == theirs
-            else:
-                same = np.isclose(ours.astype(complex), theirs.astype(complex), 0, limit, True)
-            if not np.all(same):
-                at = tuple(np.argwhere(~np.asarray(same))[0])
-                index = [int(part.start + i) for part, i in zip(box, at)]
-                return f"at {index} it is {ours[at]} sharded and {theirs[at]} unsharded"
-        return ""
-
-    def _limit(self, wanted: np.ndarray) -> float | None:
-        """The largest error allowed, or None for a dtype that does not round."""
-        dtype = tf.as_dtype(wanted.dtype).real_dtype
-        if not dtype.is_floating:
-            return None
-        epsilon = float(np.spacing(dtype.as_numpy_dtype(1)))
-        sizes = np.abs(wanted.astype(complex))
-        scale = float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
-        rtol = epsilon**0.5 if self.rtol is None else self.rtol
-        return rtol * scale + (epsilon**0.75 if self.atol is None else self.atol)
 
 
 _Outcome = dict[str, Any] | Exception
@@ -129,13 +93,17 @@ class _Call:
         run = Specialisation(traced, host, Config(fuse=False)).run
         return self._outcome(lambda: run(tensors), captures)
 
-    def _outcome(self, run: Callable[[], Sequence[Any]], captures: Sequence[Any]) -> _Outcome:
+    def variables(self, captures: Sequence[Any]) -> dict[str, tuple[Any, tf.DType]]:
+        """The variables among the captures, each with its dtype, by their names in messages."""
         params = self.traced.graph.params[len(self.tensors) :]
-        variables = {
+        return {
             f"variable {param.name!r} (capture {index})": (capture, param.content)
             for index, (param, capture) in enumerate(zip(params, captures))
             if param.is_resource and param.content
         }
+
+    def _outcome(self, run: Callable[[], Sequence[Any]], captures: Sequence[Any]) -> _Outcome:
+        variables = self.variables(captures)
         with contextlib.ExitStack() as stack:
             for capture, dtype in variables.values():
                 stack.enter_context(_restored(capture, dtype))
@@ -147,7 +115,30 @@ class _Call:
         return {name: v for name, v in values.items() if v.dtype not in (tf.resource, tf.variant)}
 
 
-def _first_divergence(call: _Call, config: Config, tolerance: _Tolerance) -> str:
+def _difference(
+    call: _Call, got: dict[str, Any], wanted: dict[str, Any], tolerance: Tolerance
+) -> str:
+    """Describes the first result or variable that differs. Empty if none does."""
+    variables = call.variables(call.traced.captures)
+
+    @functools.cache
+    def perturbed() -> list[_Outcome]:
+        return [call.unsharded(with_rounding_noise(call.traced.graph)) for _ in range(3)]
+
+    for name in wanted:
+        start = _read(*variables[name]) if name in variables else None
+        how = tolerance.difference(got[name], wanted[name], start)
+        if how and not tolerance.difference(got[name], wanted[name], start, noise=np.inf):
+            # The error is small, but so is the value. Did it lose its digits to cancellation?
+            samples = [None if isinstance(run, Exception) else run[name] for run in perturbed()]
+            noise = max(distance(sample, wanted[name]) for sample in samples)
+            how = tolerance.difference(got[name], wanted[name], start, noise)
+        if how:
+            return f"The {name} differs: {how}."
+    return ""
+
+
+def _first_divergence(call: _Call, config: Config, tolerance: Tolerance) -> str:
     """Runs the call both ways again, this time keeping what every op gives."""
     taps, tapped = Taps(), []
 
@@ -158,8 +149,10 @@ def _first_divergence(call: _Call, config: Config, tolerance: _Tolerance) -> str
     call.sharded(dataclasses.replace(config, after_pass=add_taps))
     sharded = taps.drain()
     call.unsharded(tapped[0])
-    for (node, got), (_, wanted) in zip(sharded, taps.drain()):
-        if how := tolerance.difference(got, wanted):
+    pairs = list(zip(sharded, taps.drain()))
+    # A small difference may be rounding, so an op is blamed for one only if none has a large one.
+    for noise, ((node, got), (_, wanted)) in itertools.product([np.inf, 0.0], pairs):
+        if how := tolerance.difference(got, wanted, noise=noise):
             is_random = effect(node) == Effect.DRAW
             hint = " It draws new numbers in each call: use a stateless op." if is_random else ""
             return f"The first op that diverges is {node.origin}: {how}.{hint}"
@@ -180,16 +173,17 @@ def _whole(source: Any) -> tf.Tensor:
 
 def _read(variable: Any, dtype: tf.DType) -> Any:
     if isinstance(variable, VariablePieces):
-        return ShardedTensor(variable.spec, [_read(handle, dtype) for handle in variable.handles])
+        return variable.read()
     return tf.raw_ops.ReadVariableOp(resource=variable, dtype=dtype)
 
 
 @contextlib.contextmanager
 def _restored(variable: Any, dtype: tf.DType) -> Iterator[None]:
-    handles = variable.handles if isinstance(variable, VariablePieces) else [variable]
-    saved = [_read(handle, dtype) for handle in handles]
+    saved = _read(variable, dtype)
     try:
         yield
     finally:
-        for handle, value in zip(handles, saved):
-            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+        if isinstance(variable, VariablePieces):
+            variable.write(saved.blocks)
+        else:
+            tf.raw_ops.AssignVariableOp(resource=variable, value=saved)
