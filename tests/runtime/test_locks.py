@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -42,6 +43,25 @@ def test_functions_and_eager_updates_lose_none_and_readers_see_whole_steps(v, co
         lambda: assert_one_step([0, float(spread())]),
     )
     assert_holds(v, np.full(SIZE, 4 * STEPS, np.float32), 0)
+
+
+def test_a_checkpoint_holds_one_step(v, tmp_path):
+    step, checkpoint = dr.function(lambda: v.assign_add(tf.ones(SIZE))), tf.train.Checkpoint(v=v)
+    done = threading.Event()
+
+    def save():
+        try:
+            for _ in range(20):
+                path = checkpoint.write(str(tmp_path / "checkpoint"))
+                assert_one_step(tf.train.load_variable(path, "v/.ATTRIBUTES/VARIABLE_VALUE"))
+        finally:
+            done.set()
+
+    def train():
+        while not done.is_set():
+            step()
+
+    in_threads(train, save, steps=1)
 
 
 def test_steps_that_call_python_on_the_variable_run_from_many_threads(v):

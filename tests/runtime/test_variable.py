@@ -112,7 +112,7 @@ def test_refuses_a_value_of_another_type(mesh, value):
 def test_pieces_lie_on_their_devices(mesh):
     v = dr.Variable(lambda: tf.ones([4, 6]), layout("x-", mesh))
     assert [shard.device for shard in v.shards] == list(mesh.devices)
-    assert [v.read_block(place).device for place in (0, 2)] == list(mesh.devices[::2])
+    assert [v.read_sharded().blocks[place].device for place in (0, 2)] == list(mesh.devices[::2])
     assert [tuple(shard.shape) for shard in v.shards] == [(2, 6)] * 4
 
 

@@ -13,10 +13,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, Node, Origin, Value
+from tf_dtensor_rewrite.graph.effects import effect_edges
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import Policy
 from tf_dtensor_rewrite.grappler_like.schedule.order_effects import (
-    effect_edges,
     order_effects,
     order_regions,
 )

@@ -1,6 +1,7 @@
 """Runs passes by name, from GraphDef to GraphDef."""
 
 import dataclasses
+import hashlib
 from collections.abc import Sequence
 
 from tf_dtensor_rewrite.config import Config
@@ -119,7 +120,18 @@ def _run_one(graph: Graph, name: str, job: pipeline.Job, fetches: Fetches) -> Gr
     graph = pipeline.run(graph, [name], job)
     if name == "lower_collectives":
         fetches.lowered(results, graph)
+        _name_transfers_apart(graph)
     return graph
+
+
+def _name_transfers_apart(graph: Graph) -> None:
+    """A Send finds its Recv by name, also among those of other graphs in the same session."""
+    transfers = [node for node in graph.walk() if node.op in ("Send", "Recv")]
+    if transfers:
+        content = export_graph(graph).SerializeToString(deterministic=True)
+        digest = hashlib.sha256(content).hexdigest()[:16]
+        for node in transfers:
+            node.attrs = node.attrs | {"tensor_name": f"{node.attrs['tensor_name']}_{digest}"}
 
 
 def _check_is_assigned(graph: Graph, name: str) -> None:

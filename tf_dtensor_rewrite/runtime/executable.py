@@ -57,12 +57,16 @@ class Executable:
         for mesh in program.meshes():
             mesh.check_runnable()
         backend = backend or pipeline.backend_for(program, config)
+        backend.query_devices(program)
         program, constants = lift_large_constants(program)
         captures = [*captures, *constants]
         graph = pipeline.finish(program, backend, config, portable=False)
         count = len(program.params) - len(captures)
         self._feeders = [_feeder(param, backend) for param in program.params[:count]]
         self._captured = _bind(graph, list(zip(program.params[count:], captures)), backend)
+        # Called by name and without these attributes, a function is not run through Grappler.
+        runs_grappler = pipeline.target_for(program, config).runs_grappler
+        self._attrs = tf_private.grappler_attrs() if runs_grappler else ()
         self._variables = [capture for capture in captures if isinstance(capture, VariablePieces)]
         self._run = self._with_locks(graph, is_shared(program))
         self._name, self._output_count = self._register(graph), len(graph.results)
@@ -120,8 +124,7 @@ class Executable:
         return [wrap(get(outputs)) for wrap, get in self._results]
 
     def _launch(self, name: str, inputs: Sequence[Any], outputs: int) -> list[tf.Tensor]:
-        # Called by name and without options, a function is not run through Grappler.
-        return tf_private.run_op(name, inputs, (), outputs)
+        return tf_private.run_op(name, inputs, self._attrs, outputs)
 
 
 def _unlocked(launch: _Launcher, *args: Any) -> list[tf.Tensor]:

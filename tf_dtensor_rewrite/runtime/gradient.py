@@ -33,7 +33,7 @@ _BOUNDARY = "end_of_forward_pass"
 """The name of an op that stands between the two passes. No pass moves an effect across it, since it
 counts as reaching outside the graph."""
 
-# Scheduling could make an op of the forward pass wait for one of the backward pass.
+# Each half is scheduled by itself, or a forward op could come to wait for a backward one.
 _PASSES = [name for name in pipeline.PARTITION if name not in pipeline.SCHEDULE]
 
 
@@ -64,10 +64,10 @@ class TapedCall:
         inputs = graph.params[: len(params)] + graph.params[len(params) + len(seeds) :]
         _pin_results(graph, [v for _, v in results] + [inputs[index] for index in self._sources])
         shapes = [value.shape for value in graph.results]
-        program = pipeline.run(graph, _PASSES, pipeline.Job(config, mesh))
-        forward, backward = _split(
-            program, program.params[len(params) :][: len(seeds)], len(results)
-        )
+        job = pipeline.Job(config, mesh)
+        program = pipeline.run(graph, _PASSES, job)
+        halves = _split(program, program.params[len(params) :][: len(seeds)], len(results))
+        forward, backward = (pipeline.run(half, pipeline.SCHEDULE, job) for half in halves)
         unknown = [None] * (len(forward.results) - len(results))
         self._forward = executable(
             forward, joint.captures, shapes[: len(results)] + unknown, config

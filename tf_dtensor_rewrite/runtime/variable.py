@@ -85,16 +85,13 @@ class Variable(BaseResourceVariable):
         self.layout.mesh.check_runnable()
         if tf.executing_eagerly():
             return self._held.read()
-        places = range(len(self._held.handles))
-        return ShardedTensor(self._held.spec, list(map(self.read_block, places)))
+        pieces = map(self._piece, range(len(self._held.handles)))
+        reads = [tf.raw_ops.ReadVariableOp(resource=piece, dtype=self.dtype) for piece in pieces]
+        return ShardedTensor(self._held.spec, reads)
 
     def read_whole(self) -> tf.Tensor:
         """The present value, as an ordinary tensor."""
         return self.read_sharded().whole()
-
-    def read_block(self, place: int) -> tf.Tensor:
-        """The padded block of one of this process's devices."""
-        return tf.raw_ops.ReadVariableOp(resource=self._piece(place), dtype=self.dtype)
 
     def assign_blocks(
         self, padded: Sequence[tf.Tensor], op: str = "AssignVariableOp"
@@ -108,7 +105,7 @@ class Variable(BaseResourceVariable):
             return tf.group([update(resource=self._piece(i), value=padded[i]) for i in places])
 
     def _piece(self, place: int) -> tf.Tensor:
-        """The handle of one local device's piece, for eager ops or a plain trace."""
+        """The handle of one local device's piece, for a plain trace."""
         handle, variable = self._held.handles[place], self._held.variable
         if not tf_private.is_argument_of_trace(self.handle):
             return handle
