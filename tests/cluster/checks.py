@@ -231,6 +231,38 @@ def an_error_on_one_device_is_raised_everywhere_and_the_next_call_works(folder):
 
 
 @check
+def a_failure_in_one_process_updates_no_block_in_the_others(folder):
+    rows = layout("x", dr.Mesh(X4))
+    w = dr.Variable(np.zeros(8, np.float32), rows)
+    good, bad = (dr.shard(np.array([1] * 7 + [last], np.int32), rows) for last in (1, 9))
+
+    def update(ids):
+        w.assign_add(tf.gather([0.0, 1.0], ids))
+
+    def update_in_a_loop(ids):
+        for i in tf.range(2):
+            update(ids * i)
+
+    for count, step in enumerate(map(dr.function, [update, update_in_a_loop])):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="9"):
+            step(bad)
+        step(good)
+        assert_holds(w, np.full(8, count + 1.0), 0)
+
+    @dr.function
+    def check_after_update(ids):
+        total = tf.zeros(8)
+        for _ in tf.range(3):
+            w.assign_add(tf.ones(8))
+            total += tf.gather([0.0, 1.0], ids + tf.cast(w * 0, tf.int32))
+        return total
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="9"):
+        check_after_update(bad)
+    assert np.ptp(dr.copy_to_mesh(w, rows.whole()).numpy()) == 0
+
+
+@check
 def a_dataset_gives_each_example_once_an_epoch(folder):
     by_rows = layout("x", dr.Mesh(X4))
     for seed in (1, None):

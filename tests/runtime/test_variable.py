@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import XY, assert_holds, layout
+from tf_dtensor_rewrite.graph import tf_private
 
 START = np.arange(15, dtype=np.float32).reshape(5, 3)
 ROWS = tf.IndexedSlices(tf.constant([[1.0, 2, 3], [40, 50, 60]]), tf.constant([4, 0]))
@@ -227,3 +228,8 @@ def test_one_tf_function_may_be_called_plainly_and_partitioned(mesh, order):
     for wrap in order:
         np.testing.assert_array_equal(wrap(lambda: double() + 1)().numpy(), START * 2 + 1)
     np.testing.assert_array_equal(double(), START * 2)
+
+
+def test_tensorflow_still_has_the_private_members_that_are_overridden():
+    members = [(base, name) for base, names in tf_private.OVERRIDDEN.items() for name in names]
+    assert [member for member in members if not hasattr(*member)] == []

@@ -213,7 +213,9 @@ def _names(nodes: Sequence[Node], taken: Sequence[str]) -> dict[Any, str]:
 
 
 def _placeholder(value: Value) -> Node:
-    shape = tf.TensorShape(() if value.is_resource else None if value.is_handle else value.shape)
+    shape = tf.TensorShape(value.shape)
+    if value.is_handle:  # Its `shape` is that of what it holds.
+        shape = tf.TensorShape(() if value.is_resource else None)
     output = Value(value.dtype, value.shape, value.content, layout=value.layout)
     name = re.sub(r"^[^A-Za-z0-9.]+|[^A-Za-z0-9_./-]", "", value.name)
     return Node("Placeholder", [], {"dtype": value.dtype, "shape": shape}, [output], name)

@@ -9,9 +9,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.errors import LayoutError, MeshError, UnsupportedError, suggestion
 from tf_dtensor_rewrite.graph import attrs as attr_values
 from tf_dtensor_rewrite.graph import ops
-from tf_dtensor_rewrite.graph.annotations import (
-    read_annotation,
-)
+from tf_dtensor_rewrite.graph.annotations import read_annotation
 from tf_dtensor_rewrite.graph.collector import collector_paused
 from tf_dtensor_rewrite.graph.ir import BRANCHES, CALLS, LOOPS, Graph, Node, Origin, Value
 from tf_dtensor_rewrite.graph.shapes import merge_shapes, shape_of
@@ -29,7 +27,9 @@ def region_attrs(op: str) -> tuple[str, ...]:
     """The attributes that name the regions of an op."""
     if op in BRANCHES:
         return ("branches",) if op.endswith("Case") else ("then_branch", "else_branch")
-    return ("cond", "body") if op in LOOPS else ("f",) if op in CALLS else ()
+    if op in LOOPS:
+        return ("cond", "body")
+    return ("f",) if op in CALLS else ()
 
 
 @collector_paused()
@@ -58,6 +58,8 @@ def import_graph(
 
 
 class _Reader:
+    """Reads the top level of one GraphDef, and each function that it comes to."""
+
     def __init__(self, graph_def: GraphDef, locate: Locator | None, prune: bool) -> None:
         self.library = {f.signature.name: f for f in graph_def.library.function}
         self.locate, self.prune = locate, prune
@@ -205,7 +207,8 @@ def _node_name(reference: str) -> str:
 
 def _output(node: Node, port: list[str]) -> Value:
     """The output that a GraphDef calls `node:1`, or a function `node:values:1`."""
-    index = int(port[-1]) if port and port[-1].isdigit() else -1 if port else 0
+    number = port[-1] if port else "0"
+    index = int(number) if number.isdigit() else -1
     if len(port) == 2 and not node.regions and len(node.outputs) > 1:
         for arg in ops.op_def(node.op).output_arg:
             if arg.name == port[0]:
@@ -234,6 +237,7 @@ def _sorted(
             raise UnsupportedError(f"{asker} {name!r}, which is not in the graph.{hint}")
         needs[name] = [need for need in map(_node_name, edges[name]) if need not in params]
         stack += [(need, f"The op {name!r} reads") for need in needs[name] if need not in needs]
+    # A depth-first walk. A node is first met unfinished, and finished once all that it needs is.
     finished: dict[str, bool] = {}
     order = []
     work = [name for name in list(protos)[::-1] if name in needs]

@@ -75,6 +75,15 @@ MUST_COMPILE = "_XlaMustCompile"
 """The attribute of a function, or of a call to it, that `jit_compile=True` sets."""
 COLOCATION = "_class"
 """The attribute that names the ops with which an op must share its device."""
+OVERRIDDEN = {
+    BaseResourceVariable: (
+        *("_variable_call", "_read_variable_op", "_gather_saveables_for_checkpoint"),
+        *("_restore_from_tensors", "_copy_trackable_to_cpu"),
+    ),
+    tf.TypeSpec: ("_serialize", "_component_specs", "_to_components", "_from_components"),
+    tf.__internal__.CompositeTensor: ("_type_spec",),
+}
+"""The private members that Variable and ShardedTensor override, as TensorFlow's own classes do."""
 SLICE_ASSIGN = "_strided_slice_assign"
 """The method of a variable that `v[i].assign(x)` calls."""
 DESTROY_RESOURCE = "_destroy_resource"

@@ -1,6 +1,6 @@
 """Takes a call's arguments apart into tensors and a cache key, quickly.
 
-    f({"x": sharded}, 3)      ->      tensors [sharded], key (2, (dict, "x"), its spec, (int, 3))
+    f({"x": sharded}, 3)      ->      tensors [sharded], key (..., (dict, "x"), its spec, (int, 3))
 
 Two calls for which tf.function makes two traces must have two keys. Tensors, Python's containers
 and its primitives are read here, for speed. For anything else the key holds TensorFlow's own type.

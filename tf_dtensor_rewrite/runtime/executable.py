@@ -18,6 +18,7 @@ from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import holders, ports
 from tf_dtensor_rewrite.grappler_like.lower.span_processes import is_shared
+from tf_dtensor_rewrite.grappler_like.schedule.order_failures import order_failures_across_processes
 from tf_dtensor_rewrite.layouts import Layout, Shape
 from tf_dtensor_rewrite.runtime import packed_handles
 from tf_dtensor_rewrite.runtime.large_constants import lift_large_constants
@@ -33,7 +34,7 @@ _Launcher = Callable[..., list[tf.Tensor]]
 
 
 class Residual(NamedTuple):
-    """A value that differs on every device, and that only another program can make sense of."""
+    """What a forward program hands to its backward program. It differs on every device."""
 
     blocks: Sequence[tf.Tensor]
 
@@ -57,6 +58,8 @@ class Executable:
         for mesh in program.meshes():
             mesh.check_runnable()
         backend = backend or pipeline.backend_for(program, config)
+        if is_shared(program):
+            program = order_failures_across_processes(program.copy())
         backend.query_devices(program)
         program, constants = lift_large_constants(program)
         captures = [*captures, *constants]
@@ -150,6 +153,7 @@ def _unregister(names: Sequence[str]) -> None:
 
 
 def _getter(places: Sequence[int]) -> _Getter:
+    """Picks the items at these places, always as a sequence."""
     if len(places) > 1:
         return operator.itemgetter(*places)
     return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
@@ -183,7 +187,7 @@ def _blocks(capture: ShardedTensor | VariablePieces) -> Sequence[tf.Tensor]:
 
 
 def _wrapper(result: Value, shape: Shape | None) -> Callable[[Sequence[tf.Tensor]], Any]:
-    """What makes a result of its blocks."""
+    """The function that turns the blocks of a result into what the caller gets."""
     layout = result.layout
     if layout and layout.pending:
         return Residual

@@ -136,7 +136,7 @@ class Function(tf_private.SaveableAsPlain):
         return self.plain
 
     def __get__(self, instance: Any, owner: type | None = None) -> Function:
-        """As a method: each instance has its own traces, which go when it does."""
+        """As a method: each instance has its own programs, which are freed with it."""
         if instance is None:
             return self
         if (method := self._methods.get(id(instance))) is None:

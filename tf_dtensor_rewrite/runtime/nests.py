@@ -25,13 +25,14 @@ def packer(structure: Any) -> Callable[[Sequence[Any]], Any]:
 
 
 def _packer(item: Any, places: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
+    """Walks the nest once, so that a call need not. `places` counts off the tensors in it."""
     kind = type(item)
     if item is None:
         return lambda values: None
     if kind is list or kind is tuple:
         if item and all(isinstance(child, tf.Tensor) for child in item):
-            run = [next(places) for _ in item]
-            return lambda values: kind(values[run[0] : run[-1] + 1])
+            own = [next(places) for _ in item]
+            return lambda values: kind(values[own[0] : own[-1] + 1])
         parts = [_packer(child, places) for child in item]
         return lambda values: kind([part(values) for part in parts])
     if kind is dict:
@@ -41,11 +42,11 @@ def _packer(item: Any, places: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
     if isinstance(item, tf.Tensor):
         return operator.itemgetter(next(places))
     parts = [_packer(child, places) for child in leaves_of(item) or ()]
-    is_whole = is_composite(item) and not isinstance(item, tf.IndexedSlices)
+    needs_plain_leaves = is_composite(item) and not isinstance(item, tf.IndexedSlices)
 
     def pack(values: Sequence[Any]) -> Any:
         leaves = [part(values) for part in parts]
-        if is_whole:  # A ragged or a sparse tensor can be made only of ordinary ones.
+        if needs_plain_leaves:  # A ragged or a sparse tensor can be made only of ordinary ones.
             leaves = list(map(tf.convert_to_tensor, leaves))
         return tf.nest.pack_sequence_as(item, leaves, expand_composites=is_composite(item))
 

@@ -69,7 +69,10 @@ class Specialisation:
         return Program(self.graph, export, self._param_shapes + self.shapes)
 
     def watch(self, item: Any, forget: Callable[[], object]) -> None:
-        """Calls `forget` when an object goes, or else keeps it, so that no other takes its id."""
+        """Calls `forget` when an object is freed, since another may then get its id.
+
+        An object that allows no weak reference is kept alive instead.
+        """
         try:
             self._watched.append(weakref.ref(item, lambda _: forget()))
         except TypeError:

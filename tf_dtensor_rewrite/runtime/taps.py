@@ -13,7 +13,7 @@ from tf_dtensor_rewrite.runtime.callbacks import Callback
 
 
 class Taps:
-    """A log of values. Calls to Python keep their order, so it is in program order."""
+    """A log of values. It is in program order, because calls to Python keep their order."""
 
     def __init__(self) -> None:
         self._nodes: list[Node] = []

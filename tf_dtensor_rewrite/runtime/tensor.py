@@ -84,7 +84,7 @@ class ShardedTensor(tf.__internal__.CompositeTensor):
 
     @property
     def distinct_blocks(self) -> list[tf.Tensor]:
-        """One copy of each block. To a GradientTape, these are the tensor."""
+        """One copy of each block. A GradientTape watches these in place of the tensor."""
         firsts = dict.fromkeys(self.layout.first_holders())
         return [self.blocks[first] for first in firsts]
 
@@ -164,6 +164,8 @@ class _Blocks(tf.TypeSpec):
 
 
 class _Gradient(tf_private.CompositeTensorGradient):
+    """Tells a GradientTape which tensors to watch, and how to put their gradients together."""
+
     def get_gradient_components(self, value: ShardedTensor) -> list[tf.Tensor]:
         return value.distinct_blocks
 
@@ -187,6 +189,8 @@ class Capture(tuple[int]):
 
 
 def _forward_operator(name: str) -> None:
+    """Makes an operator of a ShardedTensor act on the whole tensor."""
+
     def operator(self: ShardedTensor, *args: Any) -> Any:
         return getattr(tf.convert_to_tensor(self), name)(*args)
 

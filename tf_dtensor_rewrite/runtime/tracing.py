@@ -38,6 +38,7 @@ class Trace:
 
 
 def trace(fn: Callable[..., Any], arguments: Arguments) -> Trace:
+    """Traces `fn` on whole tensors. The parameters get the layouts of what feeds them."""
     held = [arguments]  # The concrete function must not keep the first call's values alive.
 
     def traced(*tensors: tf.Tensor) -> Any:

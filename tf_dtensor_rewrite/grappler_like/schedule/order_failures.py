@@ -7,14 +7,22 @@ A failure stops every device wherever it happens to be. Without these edges, a b
 could leave `w0` updated and `w1` not. The node list is therefore cut into groups, each holding
 either ops that may fail or writes, and every group waits for the whole group before it. A usual
 training step has two groups: its lookups and its loss, and then the optimizer's updates.
+
+Control edges end at the border of a process. In a cluster, `order_failures_across_processes` also
+puts an all-reduce of one number between the groups, which a process that has failed never joins.
 """
 
 import collections
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 
+import tensorflow as tf
+
+from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Origin, Value
+from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.layouts.devices import cluster_hosts
 
 # Most ops that refuse a value do so for an index, a size or a text. These take any integer.
 _TAKE_ANY_INTEGER = frozenset(
@@ -41,8 +49,9 @@ def order_failures(graph: Graph) -> Graph:
     split_writes = _writes_on_several_devices(graph)
     if not split_writes:
         return graph
-    kinds = {node: kind for node in graph.nodes if (kind := _kind(node, split_writes))}
-    groups = [list(group) for _, group in itertools.groupby(kinds, kinds.__getitem__)]
+    # `order_effects` already keeps every write apart from the ops that reach outside the graph.
+    inside = [node for node in graph.nodes if node.regions or effect(node) != Effect.WORLD]
+    groups = _groups(inside, split_writes)
     gates: dict[Node, list[Node]] = {}  # The nodes that go before the first node of each group.
     for before, group in itertools.pairwise(groups):
         gate = gates[group[0]] = _wait_for_all(before, group[0])
@@ -54,17 +63,58 @@ def order_failures(graph: Graph) -> Graph:
     return graph
 
 
+def order_failures_across_processes(program: Graph, in_loop: bool = False) -> Graph:
+    """Adds the all-reduces to a per-device program, and to its regions. In place."""
+    for node in program.nodes:
+        for region in node.regions:
+            order_failures_across_processes(region, node.op in LOOPS)
+    # Replicas need none of this: after a failure, they all take the value of the first.
+    split_writes = {
+        node: handle.layout.mesh
+        for node in program.walk()
+        if not node.regions and effect(node) == Effect.WRITE
+        for handle in node.inputs
+        if handle.is_resource and handle.layout and handle.layout.axes
+    }
+    gates: dict[Node, list[Node]] = {}
+    groups = _groups(program.nodes, split_writes.keys())
+    if in_loop and len(groups) > 1:  # The first group follows the last of the iteration before.
+        groups.insert(0, [])
+    for before, group in itertools.pairwise(groups):
+        writes = [node for node in Graph(nodes=before + group).walk() if node in split_writes]
+        b, barriers = Builder().at(group[0]), []
+        for mesh in dict.fromkeys(split_writes[node] for node in writes):
+            b.mesh = mesh
+            arrived = b.add("Identity", [b.const(0.0)], {"T": tf.float32}, [Value(tf.float32, ())])
+            arrived.controls = tuple(before)
+            abstract.all_reduce(b, arrived.output, tuple(mesh.axes))
+            barriers.append(b.nodes[-1])
+        gates[group[0]] = b.nodes
+        for node in group:
+            node.controls += tuple(barriers)
+    program.nodes = [each for node in program.nodes for each in (*gates.get(node, ()), node)]
+    return program
+
+
+def _groups(nodes: Sequence[Node], split_writes: Set[Node]) -> list[list[Node]]:
+    kinds = {node: kind for node in nodes if (kind := _kind(node, split_writes))}
+    return [list(group) for _, group in itertools.groupby(kinds, kinds.__getitem__)]
+
+
 def _writes_on_several_devices(graph: Graph) -> set[Node]:
     """The writes that each do one device's part of an op of the user's."""
     copies: dict[Origin, list[Node]] = collections.defaultdict(list)
     for node in graph.walk():
         if not node.regions and effect(node) == Effect.WRITE:
             copies[node.origin].append(node)
-    split = [nodes for nodes in copies.values() if len({node.device for node in nodes}) > 1]
+    local_parts = 1 if cluster_hosts() else 2  # The other parts may be in other processes.
+    split = [
+        nodes for nodes in copies.values() if len({n.device for n in nodes} - {""}) >= local_parts
+    ]
     return {node for nodes in split for node in nodes}
 
 
-def _kind(node: Node, split_writes: set[Node]) -> Hashable:
+def _kind(node: Node, split_writes: Set[Node]) -> Hashable:
     """Neighbours of one kind form a group. A node that needs no order has none."""
     parts = [part for part in Graph(nodes=[node]).walk() if not part.regions]
     writes, fails = not split_writes.isdisjoint(parts), any(map(may_fail, parts))
@@ -88,8 +138,10 @@ def _wait_for_all(nodes: Sequence[Node], user: Node) -> list[Node]:
 
 def may_fail(node: Node) -> bool:
     """Whether an op could refuse the values that it is given. In doubt, it could."""
-    if effect(node) in (Effect.MEET, Effect.WORLD):
-        return False  # The first fail only after another op has. The second have their edges.
+    if effect(node) == Effect.MEET or node.op in abstract.KINDS:
+        return False  # Communication fails only after another op has.
+    if effect(node) == Effect.WORLD:
+        return True
     if any(part in node.op for part in _REFUSE_SOME_FLOATS):
         return True
     if not all(value.is_static or value.is_handle for value in (*node.inputs, *node.outputs)):
