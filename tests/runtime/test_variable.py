@@ -47,6 +47,8 @@ def test_sparse_updates_match_a_plain_variable(mesh, mode):
     def update(v):
         v.scatter_add(ROWS)
         v.scatter_min(ROWS)
+        v.scatter_mul(tf.IndexedSlices(2.0, [3]))
+        v.batch_scatter_update(tf.IndexedSlices(tf.fill([5, 1], 0.5), tf.zeros([5, 1], tf.int32)))
         v.scatter_nd_sub([[1, 1], [3, 2]], [7.0, 8.0])
         v[2, 1:].assign([-1.0, -2.0])
 

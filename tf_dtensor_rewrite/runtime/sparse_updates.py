@@ -7,7 +7,7 @@ program serves all updates of one shape.
 import functools
 import inspect
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -18,6 +18,13 @@ from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
 
 SPARSE_UPDATES = (*(name for name in vars(BaseResourceVariable) if "scatter" in name), SLICE_ASSIGN)
 """The names of the methods of a variable that update a part of it."""
+
+
+class _Slices(NamedTuple):
+    """The parts of an IndexedSlices."""
+
+    values: Any
+    indices: Any
 
 
 def update_partitioned(
@@ -41,9 +48,9 @@ def _as_operand(name: str, value: Any, dtype: tf.DType) -> Any:
     """Python's numbers and lists become tensors. Otherwise each would be traced as a constant."""
     if isinstance(value, ShardedTensor):
         return value
-    if isinstance(value, tf.IndexedSlices):
+    if isinstance(value, tf.IndexedSlices):  # As an argument, it would need a value for each index.
         values = _as_operand("updates", value.values, dtype)
-        return tf.IndexedSlices(values, _as_operand("indices", value.indices, dtype))
+        return _Slices(values, _as_operand("indices", value.indices, dtype))
     if name in ("updates", "value"):
         return tf.convert_to_tensor(value, dtype)
     if name in ("indices", "begin", "end", "strides"):
@@ -61,6 +68,10 @@ def _function(method: str, operand_types: Hashable) -> Function:
     """One function for each set of shapes, so that those not used for long are freed."""
 
     def update(variable: tf.Variable, operands: dict[str, Any]) -> None:
-        getattr(BaseResourceVariable, method)(variable, name=None, **operands)
+        given = {
+            name: tf.IndexedSlices(*value) if isinstance(value, _Slices) else value
+            for name, value in operands.items()
+        }
+        getattr(BaseResourceVariable, method)(variable, name=None, **given)
 
     return Function(tf.function(update, autograph=False))
