@@ -18,6 +18,14 @@ def test_plain_arguments_and_captures_are_replicated(tpu, mesh):
     assert_holds(result, X.array() * scale + bias)
 
 
+def test_the_host_tells_all_cores_the_time(tpu, mesh):
+    start = tf.timestamp()
+    result = dr.function(lambda x: x * 0 + tf.cast(tf.timestamp() - start, x.dtype))(
+        X.sharded(mesh)
+    )
+    assert len(np.unique(result.numpy())) == 1 and 0 < result.numpy()[0, 0] < tf.timestamp() - start
+
+
 def test_a_plain_variable_is_read_and_written_once(tpu, mesh):
     total, calls = tf.Variable(tf.ones(5)), tf.Variable(0)
 

@@ -25,6 +25,7 @@ NOT_BRIDGED = """
 """XLA has kernels for these ops, but TensorFlow's TPU bridge, which runs first, refuses them."""
 
 _COLLECTIVES = {*abstract.KINDS, abstract.ALL_SCATTER}
+_ON_THE_HOST = (*CHECKS, "Timestamp")
 _ON_A_CPU = "Run it outside the function, or on a CPU mesh by way of dr.copy_to_mesh."
 
 
@@ -42,7 +43,7 @@ def check_kernels(program: Graph) -> Graph:
 
 def _problems(node: Node) -> Iterator[str]:
     """Each reason why the cores cannot run the op, with the way out."""
-    if node.regions or node.op in (BLOCK_INDEX, "Const", *CHECKS):
+    if node.regions or node.op in (BLOCK_INDEX, "Const", *_ON_THE_HOST):
         return
     if node.op not in _COLLECTIVES:
         yield from _missing_kernel(node.op, node.attrs)
