@@ -1,6 +1,8 @@
 """Times the layout search for a GPT-2 training step with Adam, on an abstract mesh of two axes.
 
-python -m benchmarks.search [--layers 12] [--memory_limit BYTES]
+    python -m benchmarks.search [--layers 12] [--memory_limit BYTES]
+
+It also compares the plan with the solver's own estimate, and with plans written by hand.
 """
 
 import argparse
@@ -60,6 +62,33 @@ def step(weights: Any, means: Any, variances: Any, tokens: Any, labels: Any) -> 
     return {name: weights[name] - 1e-4 * steps[name] for name in grads}, means, variances, loss
 
 
+def by_hand(specs: Any, mesh: dr.Mesh) -> dict[str, Any]:
+    """The arguments under data parallelism, FSDP, and Megatron's layout over the second axis."""
+    both, columns, rows = tuple(mesh.axes), ("query", "key", "value", "up"), ("out", "down")
+
+    def megatron(name: str, rank: int) -> list[Any]:
+        kind = name.removesuffix("/bias").rpartition("/")[2]
+        return (
+            [None, "y"][-rank:] if kind in columns else ["y", None][-rank:] if kind in rows else []
+        )
+
+    def placed(spec: tf.TensorSpec, dims: list[Any]) -> dr.TensorSpec:
+        dims = dims + [None] * (spec.shape.rank - len(dims))
+        return dr.TensorSpec(spec.shape, spec.dtype, dr.Layout(dims, mesh))
+
+    def plan(batch: Any, dims: Any) -> list[Any]:
+        weights = {
+            name: placed(spec, dims(name, spec.shape.rank)) for name, spec in specs[0].items()
+        }
+        return [weights] * 3 + [placed(specs[3], [batch])] * 2
+
+    return {
+        "data parallelism": plan(both, lambda name, rank: []),
+        "FSDP": plan(both, lambda name, rank: [both] * (rank > 1)),
+        "Megatron": plan("x", megatron),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layers", type=int, default=12)
@@ -72,9 +101,12 @@ def main() -> None:
     plan = dr.auto_plan(step, *specs, mesh=mesh, memory_limit=flags.memory_limit)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     print(f"Trace and search: {wall:.1f} s ({cpu:.1f} s of CPU); the target is {TARGET_SECONDS} s")
-    print(f"Estimated step: {plan.seconds:.3f} s")
+    print(f"Estimated step: {plan.seconds:.3f} s; the solver expected {plan.solver_seconds} s")
     print(f"Memory per device: {plan.program.peak_bytes_per_device / 1e6:,.0f} MB")
     print(f"Traffic per device: {plan.program.bytes_per_device / 1e6:,.0f} MB")
+    function = dr.function(step)
+    for name, arguments in by_hand(specs, mesh).items():
+        print(f"By hand, {name}: {dr.Hardware().seconds(function.lower(*arguments)):.3f} s")
 
 
 if __name__ == "__main__":

@@ -57,6 +57,25 @@ class Llama:
         tokens = tf.TensorSpec([self.batch, self.length], tf.int32)
         return {"weights": weights, "mean": weights, "variance": weights}, tokens, tokens
 
+    def by_hand(self) -> tuple[dict[str, Weights], dr.TensorSpec, dr.TensorSpec]:
+        """The same arguments as an expert lays them out: FSDP over hosts, Megatron over chips."""
+        dims = {
+            "embed": ["chips", "hosts"],
+            "unembed": ["hosts", "chips"],
+            "out": ["chips", None, None, "hosts"],
+            "down": ["chips", "hosts"],
+        } | {name: ["hosts", "chips"] for name in ("query", "key", "value", "gate", "up")}
+
+        def placed(spec: tf.TensorSpec, axes: list[str | None]) -> dr.TensorSpec:
+            axes = axes + [None] * (spec.shape.rank - len(axes))
+            return dr.TensorSpec(spec.shape, spec.dtype, dr.Layout(axes, MESH))
+
+        state, tokens, _ = self.specs()
+        weights = {
+            n: placed(w, dims.get(n.split("/")[-1], [])) for n, w in state["weights"].items()
+        }
+        return dict.fromkeys(state, weights), placed(tokens, ["hosts"]), placed(tokens, ["hosts"])
+
     def loss(self, weights: Weights, tokens: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         w = {name: tf.cast(weight, tf.bfloat16) for name, weight in weights.items()}
         depth, places = self.width // self.heads, tf.range(float(self.length))
@@ -133,7 +152,11 @@ def main() -> None:
         moved = (c.bytes * c.runs for c in program.collectives if (c.kind, c.axes) == (kind, axes))
         print(f"  {kind + ' ' + '+'.join(axes):30}{gigabytes(moved)}")
     print(f"{'arithmetic':32}{program.flops_per_device / 1e12:9.2f} TFLOPs")
-    print(f"{'estimated time':32}{plan.seconds:9.2f} s")
+    print(f"{'estimated time':32}{plan.seconds:9.3f} s")
+    if plan.solver_seconds:
+        print(f"{'  as the solver expected it':32}{plan.solver_seconds:9.3f} s")
+    by_hand = HARDWARE.seconds(dr.function(step).lower(*model.by_hand()))
+    print(f"{'  with FSDP and Megatron by hand':32}{by_hand:9.3f} s")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,110 @@
+"""Checks that the cost model ranks plans as the clock does, in two processes of one core each.
+
+    python -m benchmarks.ranking
+
+The rates of `Hardware` are measured first, on a product and on an all-reduce. Then each model's
+training step runs under several plans, which take turns. Exits with 1 if the model puts two plans
+in the wrong order although their measured times are more than a tenth apart. Needs Linux.
+"""
+
+import functools
+import itertools
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+
+from tests.cluster.launch import launch
+
+ROUNDS, NOISE = 15, 0.1
+
+
+def median_seconds(calls):
+    """Every process makes the same number of calls, since they communicate."""
+    samples = {name: [] for name in calls}
+    for _ in range(ROUNDS + 1):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(each[1:]) for name, each in samples.items()}
+
+
+def measure_hardware(mesh):
+    import tensorflow as tf
+
+    import tf_dtensor_rewrite as dr
+
+    rows, size = dr.Layout(["x", None], mesh), 1024
+    square = dr.shard(tf.ones([2 * size, size]), rows)
+    kernel = dr.shard(tf.ones([size, size]), rows.whole())
+    tiny, wide = (dr.shard(tf.ones([2, n]), rows) for n in (1, size * size))
+    product, total = dr.function(tf.matmul), dr.function(lambda x: tf.reduce_sum(x, 0))
+    seconds = median_seconds(
+        {
+            "product": lambda: product(square, kernel),
+            "tiny": lambda: total(tiny),
+            "wide": lambda: total(wide),
+        }
+    )
+    rates = [
+        2 * size**3 / seconds["product"],
+        4 * size * size / (seconds["wide"] - seconds["tiny"]),
+        seconds["tiny"] / 2,
+    ]
+    # All processes must search with the same figures, so they take their mean.
+    own = dr.from_local(tf.constant([rates]), rows)
+    flops, bandwidth, latency = (total(own).numpy() / 2).tolist()
+    return dr.Hardware(flops=flops, bandwidth=bandwidth, latency=latency)
+
+
+def work():
+    task = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[task]])
+    import tensorflow as tf
+
+    import tf_dtensor_rewrite as dr
+    from tests.search import models
+
+    dr.initialize()
+    mesh = dr.Mesh({"x": 2})
+    hardware = measure_hardware(mesh)
+    print("ROW", json.dumps(["rates", str(hardware), 0, 0]))
+    for title, model in {
+        "Wide MLP, small batch": models.mlp(32, 1024, 2048, pairs=2),
+        "Narrow MLP, large batch": models.mlp(8192, 128, 256, pairs=2),
+        "Transformer": models.transformer(4, 128, 256),
+    }.items():
+        plans = {name: model.by_hand(mesh)[name] for name in ("data", "fsdp", "tensor")}
+        plans["replicated"] = tf.nest.map_structure(lambda k: k.whole(), plans["data"])
+        plans["searched"] = dr.auto_layouts(model.step, *model.specs, mesh=mesh, hardware=hardware)
+        step, values = dr.function(model.step), model.values()
+        placed = {name: tf.nest.map_structure(dr.shard, values, k) for name, k in plans.items()}
+        calls = {name: functools.partial(step, *args) for name, args in placed.items()}
+        for name, seconds in median_seconds(calls).items():
+            estimate = hardware.seconds(step.lower(*placed[name]))
+            print("ROW", json.dumps([title, name, estimate, seconds]))
+
+
+def main():
+    with tempfile.TemporaryDirectory() as logs:
+        results = launch(["-m", "benchmarks.ranking", "work"], {"worker": 2}, logs)
+    for code, log in results:
+        if code != 0:
+            sys.exit(log)
+    lines = results[0][1].splitlines()
+    rates, *rows = [json.loads(line[4:]) for line in lines if line.startswith("ROW ")]
+    print(f"{rates[1]}\n\n| Model | Plan | Estimated ms | Measured ms |\n|---|---|---|---|")
+    for title, name, estimate, seconds in sorted(rows, key=lambda row: (row[0], row[2])):
+        print(f"| {title} | {name} | {estimate * 1e3:.1f} | {seconds * 1e3:.1f} |")
+    pairs = [(a, b) for a, b in itertools.permutations(rows, 2) if a[0] == b[0]]
+    apart = [(quick, slow) for quick, slow in pairs if slow[3] > quick[3] * (1 + NOISE)]
+    wrong = [(quick, slow) for quick, slow in apart if quick[2] >= slow[2]]
+    print(f"\n{len(apart) - len(wrong)} of {len(apart)} pairs that differ are ranked correctly.")
+    sys.exit(int(bool(wrong)))
+
+
+if __name__ == "__main__":
+    work() if sys.argv[1:] == ["work"] else main()
