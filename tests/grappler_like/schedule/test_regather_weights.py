@@ -1,6 +1,7 @@
 import tensorflow as tf
 
-from tests.oracle import T, compare, kinds
+import tf_dtensor_rewrite as dr
+from tests.oracle import T, compare, kinds, layout
 
 WIDTH = 64
 WEIGHT_BYTES = WIDTH * WIDTH * 4
@@ -38,3 +39,21 @@ def test_a_layer_adds_its_activation_and_its_blocks_to_the_peak_but_no_whole_wei
     growth = (train(10).peak_bytes_per_device - train(6).peak_bytes_per_device) / 4
     activation = 2 * WEIGHT_BYTES
     assert growth <= activation + WEIGHT_BYTES / 2
+
+
+def test_a_weight_that_an_exchange_brings_is_not_kept_either():
+    def step(x, *weights):
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            for weight in weights:
+                x = tf.tanh(x @ dr.relayout(weight, layout("y-", mesh)))
+            loss = tf.reduce_sum(x * x)
+        return [w - g for w, g in zip(weights, tape.gradient(loss, weights))]
+
+    def peak(depth):
+        x = dr.TensorSpec([64, 1024], tf.float32, layout("x-", mesh))
+        weight = dr.TensorSpec([1024, 1024], tf.float32, layout("xy", mesh))
+        return dr.function(step).lower(x, *[weight] * depth).peak_bytes_per_device
+
+    mesh, gathered = dr.Mesh.abstract({"x": 16, "y": 2}), 4 * 1024 * 1024 // 2
+    assert (peak(16) - peak(8)) / 8 < gathered / 4

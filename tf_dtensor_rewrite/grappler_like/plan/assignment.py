@@ -120,8 +120,11 @@ def inherited_layouts(
     operands: tuple[Port, ...],
     results: tuple[Port, ...],
     cost: CostModel,
-) -> tuple[Layout, ...]:
-    """The layouts that the results inherit from the operands, through shared factors."""
+) -> Mapping[tuple[Layout, ...], float]:
+    """The layouts that the results can inherit from the operands, through shared factors.
+
+    There are several where operands conflict. Each comes with the time to reshard the operands.
+    """
     shared = set("".join(dim for term in factors.results for dim in term))
 
     def on_shared_factors(term: Term, port: Port) -> Port:
@@ -131,9 +134,13 @@ def inherited_layouts(
         return port._replace(layout=Layout.of(port.layout.mesh, dims), is_handle=False)
 
     operands = tuple(map(on_shared_factors, factors.operands, operands))
-    choice = choose(factors, mesh, operands, results, cost)
-    assert choice is not None
-    return tuple(layout.with_pending(()) for layout in choice.results)
+    options: dict[tuple[Layout, ...], float] = {}
+    for axes in (candidates := _candidates(factors, mesh, operands + results, {}, ())):
+        choice = assign(factors, mesh, axes)
+        seconds = _seconds(choice, operands, results, cost) if len(candidates) > 1 else 0
+        layouts = tuple(layout.with_pending(()) for layout in choice.results)
+        options[layouts] = min(seconds, options.get(layouts, seconds))
+    return options
 
 
 def assign(factors: Factors, mesh: Mesh, axes: Mapping[str, Axes]) -> Assignment:

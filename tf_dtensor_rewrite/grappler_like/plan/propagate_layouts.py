@@ -26,6 +26,7 @@ from tf_dtensor_rewrite.grappler_like.plan.assignment import (
     applicable_rule,
     inherited_layouts,
 )
+from tf_dtensor_rewrite.grappler_like.plan.conflicts import Conflicts
 from tf_dtensor_rewrite.grappler_like.plan.container_layouts import ContainerLayouts
 from tf_dtensor_rewrite.grappler_like.plan.decisions import Decision, Decisions
 from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted, merged
@@ -36,21 +37,23 @@ from tf_dtensor_rewrite.layouts import Layout
 def propagate_layouts(graph: Graph, cost: CostModel, wanted: Sequence[Layout | None] = ()) -> Graph:
     """Sets `Value.layout`, given the layouts wanted of the results. Meshes must be assigned."""
     containers, decisions = ContainerLayouts(graph), Decisions.made_for(graph)
-    _Forward(containers, cost, decisions.by_node(graph) if decisions else {}).sweep(graph)
+    decided = decisions.by_node(graph) if decisions else {}
+    _Forward(containers, cost, Conflicts(graph, cost), decided).sweep(graph)
     containers.settle()
     if not decisions:
         add_requested_axes(graph, wanted, cost)
     return graph
 
 
-def inherit_layouts(node: Node, cost: CostModel) -> None:
+def inherit_layouts(node: Node, cost: CostModel, conflicts: Conflicts) -> None:
     """Proposes for a node's outputs the axes of its operands, if it has a rule."""
     assert node.mesh is not None
     if node.outputs and node.inputs and (found := applicable_rule(node)):
         operands = tuple([Port.of(value, value.layout) for value in node.inputs])
         results = tuple([Port.of(value, None) for value in node.outputs])
-        layouts = inherited_layouts(found[1], node.mesh, operands, results, cost)
-        for value, layout in zip(node.outputs, layouts):
+        options = inherited_layouts(found[1], node.mesh, operands, results, cost)
+        best = conflicts.resolve(node, options) if len(options) > 1 else next(iter(options))
+        for value, layout in zip(node.outputs, best):
             value.layout = layout
 
 
@@ -60,6 +63,7 @@ class _Forward:
 
     containers: ContainerLayouts
     cost: CostModel
+    conflicts: Conflicts
     decisions: Mapping[Node, Decision]
 
     def sweep(self, graph: Graph) -> None:
@@ -73,7 +77,7 @@ class _Forward:
             elif is_container_op(node.op, node.inputs):
                 self.containers.forward(node)
             else:
-                inherit_layouts(node, self.cost)
+                inherit_layouts(node, self.cost, self.conflicts)
             if node in self.decisions and node.op not in LOOPS:
                 _propose(node.outputs, self.decisions[node].results)
 

@@ -20,6 +20,7 @@ from tf_dtensor_rewrite.cost.model import CostModel
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like.plan.assignment import applicable_rule
+from tf_dtensor_rewrite.grappler_like.plan.conflicts import Conflicts
 from tf_dtensor_rewrite.grappler_like.plan.decisions import Decisions
 from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import (
     inherit_layouts,
@@ -73,12 +74,13 @@ def reorder_rows(graph: Graph, cost: CostModel) -> Graph:
     if not any(map(_merged_order, graph.walk())) or Decisions.made_for(graph):
         return graph
     to_restore, reordered = _bytes_to_restore(graph), dict[Value, _Reordered]()
+    conflicts = Conflicts(graph, cost)
 
     def visit(b: Builder, node: Node) -> list[Value] | None:
         start = len(b.nodes)
         outputs = _rewrite(b, node, reordered, to_restore)
         for made in (*b.nodes[start:], node):
-            _infer_layouts(made, cost)
+            _infer_layouts(made, cost, conflicts)
         return outputs
 
     return propagate_layouts(prune(rewrite_nodes(graph, visit)), cost)
@@ -209,14 +211,14 @@ def _permuted(
     return b.Transpose(x, [*order, *range(len(parts), x.rank)])
 
 
-def _infer_layouts(node: Node, cost: CostModel) -> None:
+def _infer_layouts(node: Node, cost: CostModel, conflicts: Conflicts) -> None:
     """Enough of a forward sweep for the next Reshape to know how its operand lies."""
     assert node.mesh is not None
     for value in node.outputs:
         if not value.is_handle:
             value.layout = value.layout or Layout.replicated(node.mesh, value.rank)
     if _is_plain(node):
-        inherit_layouts(node, cost)
+        inherit_layouts(node, cost, conflicts)
 
 
 def _is_plain(node: Node) -> bool:

@@ -106,6 +106,9 @@ class _Backward:
             return False
         operands = tuple([Port.of(value, value.layout) for value in node.inputs])
         results = tuple([Port.of(value, value.layout) for value in node.outputs])
+        if _is_elementwise(node, found[1]):
+            # Pass on what is wanted of the result. An op further up may make it so for nothing.
+            operands = tuple([port._replace(layout=None) for port in operands])
         if (choice := choose(found[1], node.mesh, operands, results, self._cost)) is None:
             return False
         for index, (value, layout) in enumerate(zip(node.inputs, choice.operands)):
@@ -159,6 +162,12 @@ class _Backward:
             for index, (operand, term) in enumerate(zip(node.inputs, factors.operands)):
                 if index in rule.linear or term == factors.results[value.index]:
                     yield operand
+
+
+def _is_elementwise(node: Node, factors: Factors) -> bool:
+    """Whether an op has one result, and an operand with just the same factors."""
+    is_plain = len(node.outputs) == 1 and not any(value.is_handle for value in node.inputs)
+    return is_plain and factors.results[0] in factors.operands and not factors.reduced[0]
 
 
 def _all_divide_alike(requests: Sequence[_Request]) -> bool:

@@ -4,7 +4,7 @@ import collections
 
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.graph import Node
-from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.graph.ops import EXCHANGE, Effect, effect
 from tf_dtensor_rewrite.grappler_like.expand.spmd_program import SpmdProgram
 from tf_dtensor_rewrite.grappler_like.schedule.weights import Weights
 
@@ -45,7 +45,8 @@ class Dependencies:
         for node, collective in program.collectives.items():
             if collective.reduction:
                 self._hurry_reduction(node)
-            elif prefetches and node.op == abstract.ALL_GATHER and node.output in weights.values:
+        for node in nodes if prefetches else ():
+            if node.op in (abstract.ALL_GATHER, EXCHANGE) and node.output in weights.values:
                 self._hurry_operand_of_gather(node)
 
     def is_ready(self, node: Node) -> bool:

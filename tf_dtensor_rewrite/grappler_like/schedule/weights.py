@@ -3,6 +3,7 @@
 import dataclasses
 
 from tf_dtensor_rewrite.collectives import abstract
+from tf_dtensor_rewrite.collectives.routing import Routing
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.ops import EXCHANGE, VIEWS, Effect, effect
 
@@ -45,8 +46,7 @@ class Weights:
             if len(node.outputs) != 1 or node.output not in values:
                 continue
             sources = {gather_of[v.node] for v in node.inputs if v.node in gather_of}
-            is_gather = node.op == abstract.ALL_GATHER
-            if (len(sources) == 1 or is_gather) and node.output.nbytes >= LARGE_WEIGHT_BYTES:
+            if (len(sources) == 1 or _is_gather(node)) and node.output.nbytes >= LARGE_WEIGHT_BYTES:
                 gather_of[node] = sources.pop() if sources else node
         return Weights(values, gather_of if len(set(gather_of.values())) >= _MIN_WEIGHTS else {})
 
@@ -56,6 +56,13 @@ class Weights:
             if value.node and value not in self.values and not value.is_handle:
                 return value.node
         return None
+
+
+def _is_gather(node: Node) -> bool:
+    """An exchange counts too, if it stays on its mesh and at least doubles what a device holds."""
+    if node.op == EXCHANGE and not Routing.of(node).crosses_meshes:
+        return node.output.nbytes >= 2 * sum(value.nbytes for value in node.inputs)
+    return node.op == abstract.ALL_GATHER
 
 
 def _weight_values(graph: Graph) -> set[Value]:
