@@ -304,11 +304,15 @@ def eager_seeds() -> Iterator[None]:
 
 
 def run_cancellable(
-    op: str, inputs: Sequence[Any], outputs: int, manager: CancellationManager
+    op: str,
+    inputs: Sequence[Any],
+    attrs: tuple[Any, ...],
+    outputs: int,
+    manager: CancellationManager,
 ) -> list[tf.Tensor]:
     """Runs a registered function so that another thread can cancel it."""
     eager = context.context()
-    return execute.execute_with_cancellation(op, outputs, inputs, (), eager, manager) or []
+    return execute.execute_with_cancellation(op, outputs, inputs, attrs, eager, manager) or []
 
 
 def start_server(

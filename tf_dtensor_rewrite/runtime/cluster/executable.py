@@ -146,7 +146,7 @@ class _OwnPart(Executable):
 
     def _launch(self, name: str, inputs: Sequence[Any], outputs: int) -> list[tf.Tensor]:
         with cluster().sharing_failure(self.doing) as manager:
-            return tf_private.run_cancellable(name, inputs, outputs, manager)
+            return tf_private.run_cancellable(name, inputs, self._attrs, outputs, manager)
 
 
 def _plain_variables(program: Graph, captures: Sequence[Any]) -> list[tuple[tf.Tensor, tf.DType]]:
