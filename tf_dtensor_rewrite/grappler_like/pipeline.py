@@ -1,4 +1,10 @@
-"""The order of the passes. The decorator, Keras and the command line all come through here."""
+"""The order of the passes. The decorator, Keras and the command line all come through here.
+
+    simplify -> plan -> expand -> schedule -> lower for a target
+
+Every pass takes and returns a `Graph`, so that it can be run alone and watched by `after_pass`. The
+ShardingPlan is made and used within the pass "expand", and the Schedule within "schedule".
+"""
 
 from collections.abc import Iterable
 
@@ -10,11 +16,11 @@ from tf_dtensor_rewrite.graph.collector import collector_paused
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_by_policy
 from tf_dtensor_rewrite.grappler_like.expand.compose_exchanges import compose_exchanges
 from tf_dtensor_rewrite.grappler_like.expand.expand import expand
+from tf_dtensor_rewrite.grappler_like.expand.keep_gathered_bits import keep_gathered_bits
 from tf_dtensor_rewrite.grappler_like.expand.spmd_program import SpmdProgram
 from tf_dtensor_rewrite.grappler_like.handle_cross_cluster_dependencies import (
     handle_cross_cluster_dependencies,
 )
-from tf_dtensor_rewrite.grappler_like.keep_gathered_bits import keep_gathered_bits
 from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import lower_collectives
 from tf_dtensor_rewrite.grappler_like.lower.open_row_loops import open_row_loops
 from tf_dtensor_rewrite.grappler_like.lower.order_collectives import order_collectives
@@ -68,12 +74,12 @@ PASSES: dict[str, Pass] = {
     "expand": lambda graph, job: expand(plan_sharding(graph, _cost(job))).graph,
     "compose_exchanges": lambda graph, job: compose_exchanges(graph),
     "keep_gathered_bits": lambda graph, job: keep_gathered_bits(graph),
+    "mixed_precision_reduce": lambda graph, job: mixed_precision_reduce(
+        graph, job.config.bf16_max_group_size
+    ),
     "regather_weights": lambda graph, job: regather_weights(graph),
     "schedule": lambda graph, job: (
         schedule(SpmdProgram(graph), target_for(graph, job.config)).graph
-    ),
-    "mixed_precision_reduce": lambda graph, job: mixed_precision_reduce(
-        graph, job.config.bf16_max_group_size
     ),
     "span_processes": lambda graph, job: span_processes(graph),
     "lower_collectives": lambda graph, job: lower_collectives(
@@ -89,7 +95,9 @@ PASSES: dict[str, Pass] = {
 """Every pass by its name. A pass may change the graph that it is given."""
 
 VERIFY = ("verify_layouts", "verify_collectives")
+# These need no layouts, so that one simplified graph can be partitioned in many ways.
 SIMPLIFY = ("inline_calls", "fold_constants", "unflatten_matmuls", "slices", "prune")
+# These simplify further, knowing which variables are sharded, and put each op on a mesh.
 PREPARE = (
     *VERIFY,
     "find_batch_indices",
