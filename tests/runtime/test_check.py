@@ -138,3 +138,12 @@ def test_what_cancels_to_rounding_errors_is_no_difference(dtype):
 
     mesh = a.layout.mesh
     check(fn, a)
+
+
+def test_an_iterator_from_outside_is_refused_and_not_advanced(rows):
+    numbers = tf.data.Dataset.range(3, output_type=tf.float32)
+    iterator = iter(numbers)
+    with pytest.raises(dr.UnsupportedError, match="Read a batch outside"):
+        check(lambda a: a + next(iterator), rows)
+    assert next(iterator) == 0
+    check(lambda a: a + next(iter(numbers)), rows)

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, tf_private
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.ops import Effect, effect
@@ -48,6 +49,7 @@ def check(
     function = fn if isinstance(fn, Function) else Function(fn)
     arguments = function.arguments(args, kwargs)
     call = _Call(trace(function.plain, arguments), arguments.tensors, function.mesh)
+    _refuse_outer_iterators(call.traced.graph)
     tolerance = Tolerance(rtol, atol)
     got, wanted = call.sharded(function.config), call.unsharded()
     if isinstance(got, Exception) and type(got) is type(wanted):
@@ -157,6 +159,16 @@ def _first_divergence(call: _Call, config: Config, tolerance: Tolerance) -> str:
             hint = " It draws new numbers in each call: use a stateless op." if is_random else ""
             return f"The first op that diverges is {node.origin}: {how}.{hint}"
     return "No op diverges when it runs by itself, without fusion and with its sums taken at once."
+
+
+def _refuse_outer_iterators(graph: Graph) -> None:
+    """An iterator that the function makes for itself starts anew in each run, and is fine."""
+    reads = [node for node in graph.walk() if node.op.startswith("IteratorGetNext")]
+    if reads and not any(node.op == "MakeIterator" for node in graph.walk()):
+        raise UnsupportedError(
+            f"dr.check runs a function several times, and {reads[0].origin} would read another "
+            "batch in each run. Read a batch outside, and pass it in."
+        )
 
 
 def _has_dtensor_ops(graph: Graph) -> bool:
