@@ -1,6 +1,6 @@
 """Times a step of each workload on every engine, interleaved, and checks that they agree.
 
-python -m benchmarks [-k transformer] [--engines rewrite,dtensor] [--state variables]
+python -m benchmarks [-k transformer] [--engines rewrite,dtensor] [--state variables] [--other_sizes]
 """
 
 import argparse
@@ -15,7 +15,7 @@ import numpy as np
 
 import tf_dtensor_rewrite as dr
 from benchmarks.engines import DEVICES, ENGINES
-from benchmarks.workloads import STEPS, Workload
+from benchmarks.workloads import OTHER_SIZES, STEPS, Workload
 
 WARM_UP = 2
 
@@ -82,15 +82,16 @@ def main() -> None:
     parser.add_argument("--engines", default=",".join(ENGINES))
     parser.add_argument("--state", default="variables,tensors")
     parser.add_argument("--seconds", type=float, default=2.0, help="of timing, for each row")
+    parser.add_argument("--other_sizes", action="store_true", help="sizes that were not tuned to")
     options = parser.parse_args()
     dr.configure_cpu_devices(DEVICES)
     names, rows = options.engines.split(","), []
     columns = "".join(f"{name:>9}" for name in names)
     print(f"{'median ms a step':34}{columns}  x dtensor  first call s (dtensor)  kB a device (jax)")
-    for title, make in STEPS.items():
+    for title, make in (OTHER_SIZES if options.other_sizes else STEPS).items():
         for state in options.state.split(",") * any(k in title for k in options.k.split(",")):
             row = measure(make(), state == "variables", names, options.seconds)
-            rows.append(row)
+            rows.append((title, row))
             missing = Timing(math.nan, math.nan, math.nan)
             ours, dtensor, jax = (row.get(name, missing) for name in (names[0], "dtensor", "jax"))
             steps = "".join(f"{row.get(name, missing).step * 1e3:9.2f}" for name in names)
@@ -106,9 +107,15 @@ def main() -> None:
         ("first_call", "rewrite", ("dtensor",)),
     ]:
         for peer in peers:
-            pairs = [(row[peer], row[ours]) for row in rows if peer in row and ours in row]
-            ratios = (getattr(theirs, field) / getattr(mine, field) for theirs, mine in pairs)
-            summarise(f"Speed of {ours} over {peer}, {field.replace('_', ' ')}:", ratios)
+            ratios = [
+                (title, getattr(row[peer], field) / getattr(row[ours], field))
+                for title, row in rows
+                if peer in row and ours in row
+            ]
+            heading = f"{ours} over {peer}, {field.replace('_', ' ')}"
+            summarise(f"{heading}:", (ratio for _, ratio in ratios))
+            summarise("  small:", (r for title, r in ratios if not title.endswith("large")))
+            summarise("  large:", (r for title, r in ratios if title.endswith("large")))
 
 
 if __name__ == "__main__":

@@ -200,3 +200,15 @@ STEPS: dict[str, Callable[[], Workload]] = {
     "call/tiny": lambda: many_arguments(1),
     "call/1000_arguments": lambda: many_arguments(1000),
 }
+
+OTHER_SIZES: dict[str, Callable[[], Workload]] = {
+    "transformer/small": lambda: transformer(6, 48, 96, 6),
+    "transformer/large": lambda: transformer(12, 96, 384, 6, layers=3),
+    "long_sequence/large": lambda: transformer(2, 1536, 96, 6, layers=1),
+    "data_parallel_mlp/small": lambda: mlp(200, 200, fsdp=False),
+    "data_parallel_mlp/large": lambda: mlp(1200, 720, fsdp=False),
+    "fsdp_mlp/large": lambda: mlp(360, 1400, fsdp=True),
+    "classifier/large": lambda: classifier(192, 320, 20000),
+    "convnet/large": lambda: convnet(24, 40, 40),
+}
+"""Training steps of sizes to which nothing has been tuned."""
