@@ -1,6 +1,6 @@
 """Times a step of each workload on every engine, interleaved, and checks that they agree.
 
-python -m benchmarks [-k transformer] [--engines rewrite,dtensor] [--state variables] [--other_sizes]
+python -m benchmarks [-k transformer] [--engines rewrite,jax] [--state variables] [--other_sizes]
 """
 
 import argparse

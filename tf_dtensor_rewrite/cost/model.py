@@ -9,7 +9,7 @@ from tf_dtensor_rewrite.collectives import planner
 from tf_dtensor_rewrite.collectives.abstract import ALL_REDUCE, REDUCE_SCATTER
 from tf_dtensor_rewrite.cost.hardware import Hardware
 from tf_dtensor_rewrite.graph.ir import item_size
-from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
+from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
 from tf_dtensor_rewrite.targets.traits import traits_of
 
 
@@ -30,14 +30,18 @@ class CostModel:
         """The time of the collectives that take a tensor from one layout to another."""
         seconds, mesh = 0.0, target.mesh
         for step in planner.plan(source, target, shape) if source != target else ():
-            carried = dtype
-            if dtype == tf.bfloat16 and step.op in (ALL_REDUCE, REDUCE_SCATTER):
-                group_size = source.mesh.count(step.axes)
-                if is_widened(source.mesh, group_size, self.bf16_max_group_size):
-                    carried = tf.float32
-            received = step.items * item_size(carried)
-            seconds += self.hardware.transfer_seconds(mesh, step.axes or source.axes, received)
+            if step.op in (ALL_REDUCE, REDUCE_SCATTER):
+                seconds += self.sum_seconds(source.mesh, step.axes, step.items, dtype)
+            else:
+                axes = step.axes or source.axes  # An exchange may use any of the source's axes.
+                seconds += self.hardware.transfer_seconds(mesh, axes, step.items * item_size(dtype))
         return seconds
+
+    def sum_seconds(self, mesh: Mesh, axes: Axes, items: float, dtype: tf.DType) -> float:
+        """The time of a reduction in which each device receives this many elements."""
+        if dtype == tf.bfloat16 and is_widened(mesh, mesh.count(axes), self.bf16_max_group_size):
+            dtype = tf.float32
+        return self.hardware.transfer_seconds(mesh, axes, items * item_size(dtype))
 
 
 def is_widened(mesh: Mesh | None, group_size: int, max_group_size: int) -> bool:

@@ -1,20 +1,20 @@
 """Assigns mesh axes to the factors of one op, given the layouts of the tensors around it.
 
-Each sharded operand, and each result that is wanted sharded, proposes axes for the factors of its
-dimensions. If the proposals agree, they are the answer. If they conflict, there is one candidate
-for each tensor, in which that tensor's proposal has priority, and the cost model picks among them.
+Each sharded operand, and each result that is wanted sharded, claims axes for the factors of its
+dimensions. If the claims agree, they are the answer. If they conflict, there is one candidate
+for each tensor, in which that tensor's claim has priority, and the cost model picks among them.
 
 For example, take `y = MatMul(x, w)`, whose rule is `mk,kn->mn`, on the mesh a=4:
 
-    x: float32[512, 64] lies as [a, -], and so proposes m: a
-    w: float32[64, 64] lies as [a, -], and so proposes k: a
+    x: float32[512, 64] lies as [a, -], and so claims m: a
+    w: float32[64, 64] lies as [a, -], and so claims k: a
 
 An axis can shard only one factor, so there are two candidates:
 
     m: a    w is gathered                                       12 KiB received
     k: a    x goes through an all-to-all, and y is all-reduced  216 KiB received
 
-The first wins, which is how FSDP comes about. No candidate leaves a proposed axis idle if it could
+The first wins, which is how FSDP comes about. No candidate leaves a claimed axis idle if it could
 be used, so the work stays divided even where replicating it would move less.
 """
 
@@ -32,7 +32,7 @@ from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
 from tf_dtensor_rewrite.rules import Rule, rule_for
 from tf_dtensor_rewrite.rules.notation import Factors, Term
 
-_Proposal = tuple[str, Axes]
+_Claim = tuple[str, Axes]
 """A factor, and the axes that a tensor would like it to have."""
 
 
@@ -156,16 +156,16 @@ def assign(factors: Factors, mesh: Mesh, axes: Mapping[str, Axes]) -> Assignment
 
 
 def grant(
-    factors: Factors, mesh: Mesh, proposals: Iterable[_Proposal], reserved: Axes = ()
+    factors: Factors, mesh: Mesh, claims: Iterable[_Claim], reserved: Axes = ()
 ) -> dict[str, Axes]:
     """Assigns axes to factors in order of priority.
 
-    A later proposal keeps only the axes that are still free: after `m: x`, the proposal
+    A later claim keeps only the axes that are still free: after `m: x`, the claim
     `n: (y, x)` becomes `n: y`.
     """
     granted: dict[str, Axes] = {}
     used = set(reserved)
-    for factor, axes in proposals:
+    for factor, axes in claims:
         held = granted.get(factor, ())
         if axes[: len(held)] != held or factor not in factors.sizes:
             continue
@@ -187,21 +187,21 @@ def _candidates(
     """One assignment for each sharded tensor. Variables come first in all of them."""
     terms = factors.operands + factors.results
     by_tensor = dict.fromkeys(
-        tuple(_proposals(factors, term, port.layout))
+        tuple(_claims(factors, term, port.layout))
         for term, port in zip(terms, ports)
         if port.layout and port.layout.axes and port.layout.mesh == mesh
     )
-    required = [p for i, layout in handles.items() for p in _proposals(factors, terms[i], layout)]
+    required = [p for i, layout in handles.items() for p in _claims(factors, terms[i], layout)]
     fixed = {factor for index in handles for factor in "".join(terms[index])}
     candidates: list[dict[str, Axes]] = []
     for first in by_tensor or [()]:
-        others = [p for proposals in (first, *by_tensor) for p in proposals if p[0] not in fixed]
+        others = [p for claims in (first, *by_tensor) for p in claims if p[0] not in fixed]
         if (axes := grant(factors, mesh, required + others, reserved)) not in candidates:
             candidates.append(axes)
     return candidates
 
 
-def _proposals(factors: Factors, term: Term, layout: Layout) -> Iterator[_Proposal]:
+def _claims(factors: Factors, term: Term, layout: Layout) -> Iterator[_Claim]:
     """Hands the axes of each dimension to its factors.
 
     Where a dimension has several, as `(ab)` with a of size 2, the major factor takes axes until it

@@ -53,18 +53,18 @@ class Conflicts:
         for dim, axes in enumerate(layout.dims):
             if axes and (largest := self._largest[value, dim]):
                 block = largest * mesh.count(axes) / mesh.count(layout.axes)
-                total += self._cost.hardware.transfer_seconds(mesh, axes, block)
+                total += self._cost.sum_seconds(mesh, axes, block, value.dtype)
         return total
 
     @functools.cached_property
     def _largest(self) -> dict[tuple[Value, int], int]:
-        """For each dimension, the bytes of the largest later result that is a sum over it."""
+        """For each dimension, the size of the largest later result that is a sum over it."""
         largest: dict[tuple[Value, int], int] = collections.defaultdict(int)
         for node in reversed(list(self._graph.walk())):
             if not node.outputs or not (found := applicable_rule(node)):
                 continue
             factors = found[1]
-            by_factor = dict.fromkeys(factors.reduced[0], node.output.nbytes)
+            by_factor = dict.fromkeys(factors.reduced[0], node.output.size)
             for dim, letters in enumerate(factors.results[0]):
                 by_factor[letters[:1]] = largest[node.output, dim]
             for value, term in zip(node.inputs, factors.operands):

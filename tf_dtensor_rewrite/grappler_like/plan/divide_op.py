@@ -48,7 +48,7 @@ def divide_op(scope: Scope, node: Node) -> Sequence[Version] | None:
     if not choice.axes and effect(node) == Effect.DRAW:
         return None  # Replicas must agree, so one device draws for all.
 
-    gathered = _hidden_gather(scope, node, choice)
+    gathered = _fallback_bytes(scope, node, choice)
     operands = []
     for index, (value, layout) in enumerate(zip(node.inputs, choice.operands)):
         layout = layout.with_pending(passing if index in rule.linear else ())
@@ -92,7 +92,9 @@ def _cheapest(scope: Scope, node: Node, factors: Factors, passing: Axes) -> Assi
     idle = _idle_axes(scope, node, choice) if choice else ()
     if idle and may_stay_sharded(scope, node.outputs, idle):
         unconstrained = tuple(port._replace(layout=None) for port in results)
-        return choose(factors, node.mesh, operands, unconstrained, cost, passing, True)
+        return choose(
+            factors, node.mesh, operands, unconstrained, cost, passing, may_move_axes=True
+        )
     return choice
 
 
@@ -106,7 +108,7 @@ def _idle_axes(scope: Scope, node: Node, choice: Assignment) -> Axes:
     return idle
 
 
-def _hidden_gather(scope: Scope, node: Node, choice: Assignment) -> int | None:
+def _fallback_bytes(scope: Scope, node: Node, choice: Assignment) -> int | None:
     """The bytes of the large operands that are gathered because the rule cannot divide them.
 
     An op that only moves data is not to blame if its users would have gathered anyway.

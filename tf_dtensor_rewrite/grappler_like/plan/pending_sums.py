@@ -2,8 +2,12 @@
 
     y = AddV2(AllReduce(p), AllReduce(q))      ->      y = AllReduce(AddV2(p, q))
 
-A sum can pass through an op that is linear in it. It does so if the result is no larger than the
-partial sums that go in, and either it is the op's only term or another term has the same sum.
+The operands in which an op is linear are its terms: both of an AddV2, or the x of Mul(x, 0.5). A
+sum that is pending in a term can pass through the op, and be taken later. It does so in two cases,
+as long as the result is no larger than the partial sums that go in:
+
+- Another term has the same sum pending, as above, or a later addition will bring one.
+- The op has no other term, as in Sum(p, axis), after which there is less to reduce.
 """
 
 import collections

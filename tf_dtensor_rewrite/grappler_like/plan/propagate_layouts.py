@@ -79,7 +79,7 @@ class _Forward:
             else:
                 inherit_layouts(node, self.cost, self.conflicts)
             if node in self.decisions and node.op not in LOOPS:
-                _propose(node.outputs, self.decisions[node].results)
+                _take_decided(node.outputs, self.decisions[node].results)
 
     def _branch(self, node: Node) -> None:
         for region in node.regions:
@@ -99,17 +99,17 @@ class _Forward:
         if node in self.decisions:
             for param, operand in zip(body.params, node.inputs):
                 _adopt(param, operand)
-            _propose(body.params, self.decisions[node].results)
+            _take_decided(body.params, self.decisions[node].results)
             self.sweep(body)
-        elif not self._are_carries_steady(body, node.inputs):
+        elif not self._sweep_body(body, node.inputs):
             returned = [dataclasses.replace(result) for result in body.results]
-            if not self._are_carries_steady(body, returned):
-                self._are_carries_steady(body, node.inputs)
+            if not self._sweep_body(body, returned):
+                self._sweep_body(body, node.inputs)  # Back to the first attempt.
         for carry, param, output in zip(body.params, cond.params, node.outputs):
             param.layout = output.layout = carry.layout
         self.sweep(cond)
 
-    def _are_carries_steady(self, body: Graph, starts: Sequence[Value]) -> bool:
+    def _sweep_body(self, body: Graph, starts: Sequence[Value]) -> bool:
         """Sweeps the body from these starts, and tells whether each carry then keeps its layout."""
         for param, start in zip(body.params, starts):
             _adopt(param, start)
@@ -137,7 +137,8 @@ def _pin(annotation: Node) -> None:
     output.layout = fitted(layout or Layout.replicated(annotation.mesh, 0), output)
 
 
-def _propose(values: Sequence[Value], layouts: Sequence[Layout | None]) -> None:
+def _take_decided(values: Sequence[Value], layouts: Sequence[Layout | None]) -> None:
+    """Proposes for some values the layouts that a search has decided on."""
     for value, layout in zip(values, layouts):
         if layout and value.layout and value.layout.mesh == layout.mesh and not value.is_handle:
             value.layout = fitted(layout.with_pending(()), value)

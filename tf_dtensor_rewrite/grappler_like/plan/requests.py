@@ -1,18 +1,19 @@
 """The backward sweep of propagation: a value gains the axes that all its users request.
 
-That can never cost communication, since each user would have cut the value up anyway.
+That costs no communication, since each user would have cut the value up anyway. There are two
+exceptions, which trade a little of it for a greater gain.
 
-A request is optional if the user could work in any layout at little cost: it reduces the value to
-something smaller, or it only feeds ops that do. Optional requests are left out for a value that
-comes from a partial sum, because a reduce-scatter moves half the bytes of an all-reduce:
+First, a request is optional if the user could work in any layout at little cost: it reduces the
+value to something smaller, or it only feeds ops that do. Optional requests are left out for a value
+that comes from a partial sum, because a reduce-scatter moves half the bytes of an all-reduce:
 
     g = MatMul(x, dy)              a partial sum over the batch
     norm = Sum(Square(g))          requests [-, -], but optionally
     AssignSub(w: [data, -], g)     requires [data, -], so g is reduce-scattered
 
-If users divide a value over the same axes but along different dimensions, it normally stays whole.
-A large value that is generated from small ones, such as a dropout mask, is instead made as its
-first user wants it, so that no device ever makes all of it.
+Second, if users divide a value over one axis but along different dimensions, it normally stays
+whole. A large value that is generated from small ones, such as a dropout mask, is instead made as
+its first user wants it, so that no device ever makes all of it.
 """
 
 import collections
@@ -117,11 +118,13 @@ class _Backward:
         return True
 
     def _takes_any_layout(self, node: Node, factors: Factors, index: int) -> bool:
+        """Whether an op's request for an operand is optional."""
         if len(node.outputs) != 1:
             return False
         operand, result = node.inputs[index], node.output
         if factors.operands[index] == factors.results[0]:  # It works item by item.
             return not any(request.is_required for request in self._requests.get(result, ()))
+        # Or it reduces this operand alone, as Mean(g, 0) does, and MatMul(g, x) does not.
         larger = {value for value in node.inputs if value.rank and value.size > result.size}
         is_reduced = not set(factors.reduced[0]).isdisjoint("".join(factors.operands[index]))
         return is_reduced and all(value is operand or value.const is not None for value in larger)

@@ -55,6 +55,7 @@ class Scope:
         self.origin = Origin()
         self.fixed_results: set[Value] = set()
         self.may_stay_sharded: dict[str, set[Value]] = {}
+        # For each value, its versions by layout. The first entry is always the current one.
         self._versions: dict[Value, dict[Layout | None, Version]] = {}
 
     @functools.cached_property
@@ -148,7 +149,7 @@ class Scope:
                 "a static shape with tf.ensure_shape."
             )
         if nearest and set(nearest.pending) - set(layout.pending):
-            versions.clear()  # So that the sum is never taken twice.
+            versions.clear()  # The result becomes the current version, so no sum is taken twice.
             origin, why = value.node.origin if value.node else origin, PARTIAL_SUM
         self.steps.append(Reshard([operand], [result], origin, why))
         return result

@@ -28,23 +28,28 @@ def limit_gradients(nodes: Sequence[Node], gradient_makers: Set[Node], gathers: 
         for node in nodes
         if node.op == abstract.REDUCE_SCATTER and node.inputs[0].nbytes > SMALL_BYTES
     ]
+    if len(large) <= 2:
+        return
+    # A set of reduce-scatters is an integer with one bit for each, since every op needs one.
     bits = {node: 1 << index for index, node in enumerate(large)}
-    # For each op, the set of large reduce-scatters that are done before it starts, as bits.
-    done: dict[Node, int] = {}
+    done_before: dict[Node, int] = {}
+    # For each mesh, those that may still be running, and those that later ops must wait for.
     running: dict[Mesh | None, list[Node]] = collections.defaultdict(list)
-    awaited: dict[Mesh | None, list[Node]] = collections.defaultdict(list)
-    for node in nodes if len(large) > 2 else ():
-        before = 0
+    overdue: dict[Mesh | None, list[Node]] = collections.defaultdict(list)
+    for node in nodes:
+        done = 0
         for need in node.needs:
-            before |= done[need] | bits.get(need, 0)
+            done |= done_before[need] | bits.get(need, 0)
         if node in gradient_makers:
-            unfinished = [other for other in running[node.mesh] if not before & bits[other]]
+            # One whose result this op needs anyway, as of an activation, is not running any more.
+            unfinished = [other for other in running[node.mesh] if not done & bits[other]]
             running[node.mesh] = unfinished[-1:]
-            awaited[node.mesh] = unfinished[:-1] or awaited[node.mesh]
+            if len(unfinished) > 1:
+                overdue[node.mesh] = unfinished[:-1]
         if node in gradient_makers or node in gathers:
-            waits = [other for other in awaited[node.mesh] if not before & bits[other]]
+            waits = [other for other in overdue[node.mesh] if not done & bits[other]]
             node.controls += tuple(waits)
-            before |= sum(bits[other] for other in waits)
+            done |= sum(bits[other] for other in waits)
         if node in bits:
             running[node.mesh].append(node)
-        done[node] = before
+        done_before[node] = done

@@ -6,6 +6,9 @@ from collections.abc import Set
 from tf_dtensor_rewrite.cost.memory import ALIASING_OPS
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 
+_NEVER_FREED = ("Const", "ReadVariableOp")
+"""Like those of parameters, their buffers outlive the call."""
+
 
 class LiveBuffers:
     """Keeps the ops that have yet to read each buffer. A buffer goes by its first value."""
@@ -18,11 +21,7 @@ class LiveBuffers:
                 self._readers[buffer].add(node)
             if node.op in ALIASING_OPS and node.inputs[0] in self._buffer_of:
                 self._buffer_of[node.output] = self._buffer_of[node.inputs[0]]
-            elif node.op not in (
-                *ALIASING_OPS,
-                "Const",
-                "ReadVariableOp",
-            ):  # These are never freed.
+            elif node.op not in ALIASING_OPS and node.op not in _NEVER_FREED:
                 self._buffer_of.update((value, value) for value in node.outputs)
         self._returned = {self._buffer_of.get(value) for value in graph.results}
 

@@ -8,19 +8,20 @@ Ops keep the order in which the user wrote them, with four exceptions:
    are ready, as one bucket. A bucket of reductions also goes as soon as it is full.
 4. A large weight is gathered while the layer before it computes, and no earlier.
 
-For example, the backward pass of an FSDP step is written as on the left:
+For example, this is the backward pass of an FSDP step. The two columns are separate lists.
 
-    w3 = AllGather(v3)                w2 = AllGather(v2), once dy3 is made
-    dy2 = MatMul(dy3, w3)             dy2 = MatMul(dy3, w3)
-    g3 = MatMul(h3, dy3)              g3 = MatMul(h3, dy3)
-    w2 = AllGather(v2)                r3 = ReduceScatter(g3)
-    dy1 = MatMul(dy2, w2)       ->    w1 = AllGather(v1), once dy2 is made
-    g2 = MatMul(h2, dy2)              dy1 = MatMul(dy2, w2)
-    ...                               g2 = MatMul(h2, dy2)
-    r3 = ReduceScatter(g3)            r2 = ReduceScatter(g2)
-    r2 = ReduceScatter(g2)            ...
+    As written                        As scheduled
+    w3 = AllGather(v3)                w3 = AllGather(v3)
+    dy2 = MatMul(dy3, w3)             w2 = AllGather(v2), once dy3 is made
+    g3 = MatMul(h3, dy3)              dy2 = MatMul(dy3, w3)
+    w2 = AllGather(v2)                g3 = MatMul(h3, dy3)
+    dy1 = MatMul(dy2, w2)             r3 = ReduceScatter(g3)
+    g2 = MatMul(h2, dy2)              w1 = AllGather(v1), once dy2 is made
+    ...                               dy1 = MatMul(dy2, w2)
+    r3 = ReduceScatter(g3)            g2 = MatMul(h2, dy2)
+    r2 = ReduceScatter(g2)            r2 = ReduceScatter(g2)
 
-On the left every whole gradient is held until the end. On the right each is freed at once, and
+As written, every whole gradient is held until the end. As scheduled, each is freed at once, and
 every collective has a product to overlap with.
 """
 
@@ -113,7 +114,7 @@ class OpOrder:
             self._bucket_mates |= dict.fromkeys(together, together)
         else:
             self.nodes.append(new)
-        if self._weights.gather_of.get(together[0]) is together[0]:
+        if self._weights.is_gather(together[0]):
             self.gathers.add(new)
             if activation := self._meshes[new.mesh].activation:
                 new.controls += (activation,)
@@ -137,11 +138,10 @@ class OpOrder:
                 stack += reversed(self._place([node]))
 
     def _is_worth_running_early(self, node: Node) -> bool:
-        gather_of = self._weights.gather_of
-        if node in gather_of:  # What follows a gather goes with it. The gather has its own turn.
-            return gather_of[node] is not node
+        if node in self._weights.gather_of:  # What follows a gather goes with it.
+            return not self._weights.is_gather(node)
         if self._gathers_for(node):
-            return False  # Its turn is what starts the next gather.
+            return False  # Placing it in the order of the program is what starts the next prefetch.
         if node in self.dependencies.urgent:
             return True
         is_movable = not (node.regions or node.once) and effect(node) == Effect.NONE

@@ -46,9 +46,13 @@ class Weights:
             if len(node.outputs) != 1 or node.output not in values:
                 continue
             sources = {gather_of[v.node] for v in node.inputs if v.node in gather_of}
-            if (len(sources) == 1 or _is_gather(node)) and node.output.nbytes >= LARGE_WEIGHT_BYTES:
+            if (len(sources) == 1 or _gathers(node)) and node.output.nbytes >= LARGE_WEIGHT_BYTES:
                 gather_of[node] = sources.pop() if sources else node
         return Weights(values, gather_of if len(set(gather_of.values())) >= _MIN_WEIGHTS else {})
+
+    def is_gather(self, node: Node) -> bool:
+        """Whether an op is one of the large gathers, rather than one that follows it."""
+        return self.gather_of.get(node) is node
 
     def activation_for(self, user: Node) -> Node | None:
         """The op that makes an operand which is ready only shortly before this user runs."""
@@ -58,7 +62,7 @@ class Weights:
         return None
 
 
-def _is_gather(node: Node) -> bool:
+def _gathers(node: Node) -> bool:
     """An exchange counts too, if it stays on its mesh and at least doubles what a device holds."""
     if node.op == EXCHANGE and not Routing.of(node).crosses_meshes:
         return node.output.nbytes >= 2 * sum(value.nbytes for value in node.inputs)
