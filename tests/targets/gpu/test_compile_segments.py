@@ -191,10 +191,19 @@ def test_on_one_device_control_flow_is_compiled_whole(fn):
     assert is_compiled(call)
 
 
-@pytest.mark.parametrize("fn", [loop, branch])
+def rows(x, w):
+    return tf.map_fn(lambda row: tf.tanh(tf.linalg.matvec(w, row)) * row, x)
+
+
+def scan(x, w):
+    return tf.scan(lambda state, row: tf.tanh(tf.linalg.matvec(w, state) + row), x, x[0])
+
+
+@pytest.mark.parametrize("fn", [loop, branch, rows, scan])
+@pytest.mark.parametrize("spec", ["--", "y-"])
 @pytest.mark.parametrize("mesh", [{"x": 1, "y": 1}, XY])
-def test_control_flow_and_its_gradient_keep_their_values(cpus_as_gpus, fn, mesh):
-    compare(compiled(grad(fn)), T((7, 6), "x-"), T((6, 6), "y-"), mesh=mesh, config=RAW_OPS)
+def test_control_flow_and_its_gradient_keep_their_values(cpus_as_gpus, fn, spec, mesh):
+    compare(compiled(grad(fn)), T((7, 6), "x-"), T((6, 6), spec), mesh=mesh, config=RAW_OPS)
 
 
 def test_a_tensor_list_stays_out_of_xla_if_it_would_cross_a_collective(cpus_as_gpus):
