@@ -147,3 +147,8 @@ def test_an_iterator_from_outside_is_refused_and_not_advanced(rows):
         check(lambda a: a + next(iterator), rows)
     assert next(iterator) == 0
     check(lambda a: a + next(iter(numbers)), rows)
+
+
+def test_a_wrong_op_is_found_after_a_loop_over_rows(rows, wrong_rule):
+    with pytest.raises(Mismatch, match=WRONG_LINE):
+        check(lambda a: wrong(tf.map_fn(tf.sort, a)), rows)

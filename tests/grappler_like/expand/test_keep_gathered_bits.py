@@ -43,3 +43,8 @@ def test_lookups_that_are_added_still_share_one_sum():
         return tf.gather(first, ids) + tf.gather(second, ids)
 
     assert kinds(compare(add, T((5, 4), "x-"), T((5, 4), "x-"), IDS)) == ["all_reduce"]
+
+
+def test_a_lookup_of_no_rows_can_be_scattered(config):
+    compare(tf.gather, T((8, 4), "x-"), T((0,), dtype="int32"), config=config, out="x-", tol=0)
+    compare(tf.gather, T((8, 0), "x-"), IDS, config=config, out="-x", tol=0)

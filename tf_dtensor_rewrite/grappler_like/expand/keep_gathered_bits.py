@@ -78,8 +78,8 @@ def _sum_as_integers(b: Builder, node: Node) -> Value:
     bits = b.Bitcast(operand, type=integer)
     shape = bits.shape
     if node.op == REDUCE_SCATTER:
-        dim = node.attrs["_split"]
-        count = node.inputs[0].sizes[dim] // result.sizes[dim]
+        assert node.mesh is not None
+        dim, count = node.attrs["_split"], node.mesh.count(abstract.axes_of(node))
         shape = (*bits.sizes[:dim], bits.sizes[dim] // count, *bits.sizes[dim + 1 :])
     total = dataclasses.replace(result, dtype=integer, shape=shape, layout=None)
     b.add(node.op, [bits, *node.inputs[1:]], node.attrs | {"T": integer}, [total])

@@ -31,6 +31,7 @@ from tf_dtensor_rewrite.grappler_like.plan.container_layouts import ContainerLay
 from tf_dtensor_rewrite.grappler_like.plan.decisions import Decision, Decisions
 from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted, merged
 from tf_dtensor_rewrite.grappler_like.plan.requests import add_requested_axes
+from tf_dtensor_rewrite.grappler_like.plan.shared_reshards import add_shared_reshards
 from tf_dtensor_rewrite.layouts import Layout
 
 
@@ -38,7 +39,10 @@ def propagate_layouts(graph: Graph, cost: CostModel, wanted: Sequence[Layout | N
     """Sets `Value.layout`, given the layouts wanted of the results. Meshes must be assigned."""
     containers, decisions = ContainerLayouts(graph), Decisions.made_for(graph)
     decided = decisions.by_node(graph) if decisions else {}
-    _Forward(containers, cost, Conflicts(graph, cost), decided).sweep(graph)
+    forward = _Forward(containers, cost, Conflicts(graph, cost), decided)
+    forward.sweep(graph)
+    if not decisions and add_shared_reshards(graph):
+        forward.sweep(graph)
     containers.settle()
     if not decisions:
         add_requested_axes(graph, wanted, cost)

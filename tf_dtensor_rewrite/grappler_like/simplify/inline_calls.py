@@ -15,6 +15,7 @@ from tf_dtensor_rewrite.graph.ops import COMPILED
 from tf_dtensor_rewrite.graph.shapes import merge_shapes
 from tf_dtensor_rewrite.graph.tf_private import MUST_COMPILE
 from tf_dtensor_rewrite.grappler_like.simplify.xla_meaning import keep_xla_meaning
+from tf_dtensor_rewrite.rules.row_loops import ROW_FUNCTION
 
 _COPIES = frozenset(
     {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "NoOp"}
@@ -22,7 +23,7 @@ _COPIES = frozenset(
 _TF1 = frozenset({"Switch", "Merge", "Enter", "RefSwitch", "RefEnter", "Variable", "VariableV2"})
 
 # Other private attributes describe the graph as it was: colocation, gradients, compilation.
-_KEPT = frozenset({"_same_mesh", "_kernel", COMPILED})
+_KEPT = frozenset({"_same_mesh", "_kernel", COMPILED, ROW_FUNCTION})
 
 
 def inline_calls(graph: Graph) -> Graph:
