@@ -1,5 +1,7 @@
 """Times the command on SavedModels, beside a plain load and save, and measures its peak memory.
 
+It also times the loading and the first call of each converted model, beside the original's.
+
     python -m benchmarks.convert [-k heavy]
 
 Each step is a process of its own, whose peak the operating system reports.
@@ -37,6 +39,19 @@ import sys, tensorflow as tf
 model = tf.saved_model.load(sys.argv[1])
 tf.saved_model.save(model, sys.argv[2], model.signatures)
 """
+_LOAD = """
+import sys, time, tensorflow as tf
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 4)
+label, path, width = sys.argv[1:]
+x = tf.ones([2, int(width)])
+start = time.perf_counter()
+model = tf.saved_model.load(path)
+loaded = time.perf_counter()
+model.signatures["serving_default"](x)
+called = time.perf_counter()
+print(f"{label:>15} loads in {loaded - start:5.2f} s, and first runs in {called - loaded:5.2f} s")
+"""
 _FLAGS = Path(__file__).parents[1] / "configs" / "megatron.flags"
 _MIB = 1 << 20
 
@@ -47,6 +62,7 @@ class Usage(NamedTuple):
 
 
 def run(*args: object) -> Usage:
+    sys.stdout.flush()  # A step may print too.
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, args)])
     _, status, usage = os.wait4(process.pid, 0)
@@ -72,12 +88,14 @@ def main() -> None:
             plain = run("-c", _COPY, f"{scratch}/in", f"{scratch}/copy")
             paths = (f"--input={scratch}/in", f"--output={scratch}/out", f"--flagfile={_FLAGS}")
             ours = run("-m", "tf_dtensor_rewrite", *paths, "--quiet")
-        extra, theirs = ((each.peak_bytes - alone.peak_bytes) / _MIB for each in (ours, plain))
-        print(
-            f"{name:6}{layers:4} layers, {size:6,.0f} MiB: "
-            f"{ours.seconds:5.1f} s and {extra:5,.0f} MiB more; "
-            f"a plain load and save {plain.seconds:5.1f} s and {theirs:5,.0f} MiB"
-        )
+            extra, theirs = ((each.peak_bytes - alone.peak_bytes) / _MIB for each in (ours, plain))
+            print(
+                f"{name:6}{layers:4} layers, {size:6,.0f} MiB: "
+                f"{ours.seconds:5.1f} s and {extra:5,.0f} MiB more; "
+                f"a plain load and save {plain.seconds:5.1f} s and {theirs:5,.0f} MiB"
+            )
+            run("-c", _LOAD, "the original", f"{scratch}/in", width)
+            run("-c", _LOAD, "the converted", f"{scratch}/out", width)
         if name == "heavy" and extra >= 2 * size:
             sys.exit("Converting took twice the model's size in memory, or more.")
 

@@ -44,10 +44,20 @@ def assert_same(got, want, tol=1e-5):
 
 
 def pieces(function):
-    """The device number and the shape of each variable that a signature reads."""
-    handles = [tensor for tensor in function.captured_inputs if tensor.dtype == tf.resource]
-    values = [tf.raw_ops.ReadVariableOp(resource=h, dtype=tf.float32) for h in handles]
-    return sorted((int(h.device.split(":")[-1]), tuple(v.shape)) for h, v in zip(handles, values))
+    """The device number and the shape of each piece that a signature finds in its stores."""
+    stores = {tensor.device[-5:] for tensor in function.captured_inputs}
+    found = []
+    for body in function.graph.as_graph_def().library.function:
+        for node in body.node_def:
+            if node.op == "VarHandleOp":
+                shapes = [node.attr["shape"].shape]
+            elif node.op == "OptionalGetValue":
+                shapes = [s for s in node.attr["output_shapes"].list.shape if not s.unknown_rank]
+            else:
+                continue
+            assert node.device[-5:] in stores
+            found += [(int(node.device[-1]), tuple(tf.TensorShape(shape))) for shape in shapes]
+    return sorted(found)
 
 
 def op_types(graph_def):

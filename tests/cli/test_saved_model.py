@@ -69,7 +69,7 @@ def test_each_block_is_stored_once_however_many_devices_hold_it(mlp, convert):
     assert sorted(stored) == [[], [3]] + [[3, 3]] * 4 + [[6, 3]] * 4
     objects = meta_graph(out).object_graph_def.nodes
     devices = [node.resource.device[-5:] for node in objects if node.resource.device]
-    assert sorted(devices) == sorted([f"GPU:{i}" for i in range(8)] * 3)
+    assert sorted(devices) == sorted([f"GPU:{i}" for i in range(8)])
 
 
 def test_release_frees_the_pieces(mlp, convert):

@@ -17,7 +17,7 @@ from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import holders, po
 from tf_dtensor_rewrite.layouts import Layout, Shape
 from tf_dtensor_rewrite.runtime import blocks
 
-_HOST = "/device:CPU:0"
+HOST = "/device:CPU:0"
 
 
 def with_whole_tensors(
@@ -34,7 +34,7 @@ def with_whole_tensors(
         sources: One for each parameter of the program.
         shapes: The whole shape of each result.
     """
-    before, after = Builder().on(_HOST), Builder().on(_HOST)
+    before, after = Builder().on(HOST), Builder().on(HOST)
     given, made = iter(lowered.params), iter(lowered.results)
     feeds: dict[Value, Feed] = {}
     parts: dict[Value, Value] = {}

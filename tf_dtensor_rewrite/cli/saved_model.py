@@ -11,7 +11,6 @@ import tensorflow as tf
 from google.protobuf import message
 
 from tf_dtensor_rewrite.cli import checkpoint, saved_model_writer
-from tf_dtensor_rewrite.cli.finalizer import add_finalizer
 from tf_dtensor_rewrite.cli.gist import gist
 from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Rewrite, Runner, Source, sources_of
 from tf_dtensor_rewrite.errors import suggestion
@@ -107,7 +106,6 @@ class SavedModel:
 
     def write(self, converted: Mapping[Entry, Converted], path: Path) -> None:
         saved_model_writer.write(self, converted, path)
-        add_finalizer(path)
 
     def write_after_passes(self, rewrite: Rewrite, path: Path) -> None:
         if any(source.layout for source in sources_of(self.entries)):

@@ -14,9 +14,13 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from tf_dtensor_rewrite.cli import checkpoint
+from tf_dtensor_rewrite.cli.boundary import HOST
+from tf_dtensor_rewrite.cli.finalizer import add_finalizer, children
 from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Source
+from tf_dtensor_rewrite.cli.open_stores import open_stores
 from tf_dtensor_rewrite.cli.pieces import Pieces
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
+from tf_dtensor_rewrite.cli.trim import trim_checkpoint_functions
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, tf_private
 from tf_dtensor_rewrite.graph.exporter import export_graph
 
 if TYPE_CHECKING:
@@ -32,11 +36,13 @@ _Flat = Callable[..., list[tf.Tensor]]
 
 
 def write(model: SavedModel, converted: Mapping[Entry, Converted], path: Path) -> None:
-    feeds = [feed for each in converted.values() for feed in each.feeds]
-    pieces = Pieces(feed for feed in feeds if feed.source.kind == "variable")
-    held = {feed: piece.resource_handle for feed, piece in pieces.by_feed.items()}
+    pieces = Pieces(converted.values())
+    held = {store.feed: store.resource_handle for store in pieces.stores}
     held |= {Feed(source): tensor for source, tensor in model.captured.items()}
-    functions = {entry: _function(entry, each, held) for entry, each in converted.items()}
+    functions = {
+        entry: _function(entry, open_stores(each, pieces.stores), held)
+        for entry, each in converted.items()
+    }
     root, signatures = _with_resources(model), {}
     for name, entry in model.signatures.items():
         old = model.loaded.signatures[name]
@@ -45,6 +51,7 @@ def write(model: SavedModel, converted: Mapping[Entry, Converted], path: Path) -
             setattr(root, attribute, method)
     setattr(root, PIECES, pieces)
     tf.saved_model.save(root, str(path), signatures)
+    _edit_graph(path / "saved_model.pb")
     _stream_weights(path, pieces, model.weight)
     for extra in ("assets", "assets.extra"):
         if (model.path / extra).is_dir():
@@ -97,7 +104,7 @@ def _function(entry: Entry, converted: Converted, held: Mapping[Feed, tf.Tensor]
 def _take_turns(b: Builder, call: Node) -> None:
     """Puts a lock around the last node: two calls at once would mix up their collectives."""
     b.nodes.pop()
-    b.on("/device:CPU:0")
+    b.on(HOST)
     mutex = b.add("MutexV2", [], {"shared_name": "collectives"}, [Value(tf.resource, None)])
     lock = b.add("MutexLock", mutex.outputs, {}, [Value(tf.variant, None)])
     call.controls = (lock,)
@@ -159,6 +166,17 @@ def _forwarder(inner: Any, call: tf.Operation, old: Any, entry: Entry, function:
 
     specs = [_spec(entry.inputs[inputs.index(name)]) for name in passed]
     return tf.function(method, tf.nest.pack_sequence_as(args, specs), autograph=False)
+
+
+def _edit_graph(file: Path) -> None:
+    """Makes the changes that `tf.saved_model.save` has no way to be asked for."""
+    saved = tf_private.SavedModel.FromString(file.read_bytes())
+    (meta_graph,) = saved.meta_graphs
+    objects = meta_graph.object_graph_def.nodes
+    pieces = objects[children(objects[0])[PIECES]]
+    trim_checkpoint_functions(meta_graph, pieces)
+    add_finalizer(meta_graph, pieces)
+    file.write_bytes(saved.SerializeToString(deterministic=True))
 
 
 def _stream_weights(path: Path, pieces: Pieces, read: Callable[[Source], tf.Tensor]) -> None:

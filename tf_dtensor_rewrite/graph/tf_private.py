@@ -464,8 +464,11 @@ class SavedResource(tf.saved_model.experimental.TrackableResource):
         return {"_create_resource": create, "_initialize": self._initializer}
 
 
-class SavedTensors(tf.__internal__.tracking.Trackable):
-    """An object that says for itself which tensors a checkpoint has of it, and what it holds."""
+class SavedTensors(SavedResource):
+    """An object that says for itself which tensors a checkpoint has of it, and what it holds.
+
+    It is a resource because TensorFlow fails to save any other such object again after loading it.
+    """
 
     _exported: Mapping[Any, Any] | None = None
 
@@ -489,9 +492,10 @@ class SavedTensors(tf.__internal__.tracking.Trackable):
         self.restore_tensors(restored_tensors)
 
     def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
-        return self.children(in_saved_model=save_type == "savedmodel")
+        own = self.children(in_saved_model=save_type == "savedmodel")
+        return super()._trackable_children(save_type) | own
 
-    def _export_to_saved_model_graph(self, object_map: Any, **_: Any) -> list[Any]:
-        object_map[self] = copy.copy(self)
+    def _export_to_saved_model_graph(self, object_map: Any, **options: Any) -> list[Any]:
+        handles = super()._export_to_saved_model_graph(object_map=object_map, **options)
         object_map[self]._exported = object_map
-        return []
+        return list(handles)
