@@ -104,14 +104,14 @@ def transformer(batch: int, length: int, width: int, heads: int, layers: int = 2
     return adam({"data": 2, "model": 2}, weights, inputs, loss)
 
 
-def mlp(batch: int, width: int, *, fsdp: bool) -> Workload:
+def mlp(batch: int, width: int, *, fsdp: bool, layers: int = 4) -> Workload:
     weights: dict[str, Placed] = {}
-    for i in range(4):
+    for i in range(layers):
         weights[f"w{i}"] = (np.roll(weight(width, width), i, 0), ("data" if fsdp else None, None))
         weights[f"b{i}"] = (np.zeros(width, np.float32), (None,))
 
     def loss(ops: Any, w: State, x: Any, y: Any) -> Any:
-        for i in range(4):
+        for i in range(layers):
             x = ops.tanh(x @ w[f"w{i}"] + w[f"b{i}"])
         return ops.mean((x - y) * (x - y))
 
