@@ -331,6 +331,8 @@ def start_server(
     )
     server = copy.deepcopy(server)
     server.default_session_config.CopyFrom(eager.config)
+    # A collective's message is a list of strings, each allocated twice. The default size is 4 KiB.
+    server.default_session_config.experimental.recv_buf_max_chunk = 1 << 16
     eager.enable_collective_ops(server)
     eager.ensure_initialized()
 

@@ -45,7 +45,7 @@ def test_small_collectives_of_every_kind_travel_together(kind, fn, specs, out, s
 
 
 def test_large_collectives_and_other_dtypes_stay_apart():
-    inputs = [T((8,), "x"), T((8,), "x", "int32"), *[T((1 << 16,), "x")] * 2]
+    inputs = [T((8,), "x"), T((8,), "x", "int32"), *[T((1 << 18,), "x")] * 2]
     program = compare(
         lambda *xs: xs, *inputs, config=dr.Config(collectives="raw_ops"), out="-,-,-,-"
     )

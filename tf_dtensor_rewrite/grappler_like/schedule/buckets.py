@@ -19,12 +19,14 @@ from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.grappler_like.schedule.weights import LARGE_WEIGHT_BYTES
 from tf_dtensor_rewrite.layouts import Layout
 
-SMALL_BYTES = 1 << 17
-"""A bucket copies its members twice. Above this size, that costs more than a network's latency."""
+SMALL_BYTES = 1 << 19
+"""A bucket copies its members twice. Above this size, that costs more than a network's latency:
+two copies at 10 GB/s take 100 microseconds, which is about one round trip."""
 
 _SMALL_BYTES_IN_SHARED_MEMORY = 1 << 15
 
 _BUCKET_BYTES = 1 << 21
+"""A larger bucket saves next to no latency, and starts later, so less of it overlaps with work."""
 
 _FEWEST_BUCKETS = 8
 """A bucket holds weights or gradients whole, so a model's go in at least this many buckets."""
