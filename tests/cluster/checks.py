@@ -99,6 +99,16 @@ def reshards_keep_every_dtype_with_devices_in_any_order(folder):
 
 
 @check
+def large_collectives_are_cut_up_and_joined(folder):
+    mesh = dr.Mesh({"x": 3}, dr.Mesh(X4).devices[:3])  # Processes may have unequal shares of it.
+    want = np.arange(3 * 7_000_001, dtype=np.int32).reshape(3, -1)
+    x = dr.shard(want, layout("x-", mesh))
+    total, whole = dr.function(lambda x: tf.reduce_sum(x, 0))(x), dr.relayout(x, x.layout.whole())
+    assert_holds(total, want.sum(0), tol=0)
+    assert_holds(whole, want, tol=0)
+
+
+@check
 def slices_exchange_ranges(folder):
     def shift(x):
         return x[3:], x[::-1], tf.concat([x[7:], x[:2]], 0), tf.reshape(x, [5, 6])

@@ -25,6 +25,10 @@ _MAX_LOCAL_ALL_TO_ALL = 11
 """TensorFlow's all-to-all names a transfer by its two ranks with nothing between them. In a process
 that has both rank 1 and rank 11, the transfers from 1 to 10 and from 11 to 0 get mixed up."""
 
+_MAX_RINGS = 64
+"""An all-reduce can divide its operand among several rings, without copying it. It takes as many
+as keep each message within 4 MiB, and this many are enough for `messages.MAX_BYTES`."""
+
 
 class Kernels:
     """The collective ops of one program.
@@ -84,8 +88,13 @@ class Kernels:
         self.uses_nccl_between_processes |= on_nccl and spans_processes
         attrs["communication_hint"] = "nccl" if on_nccl else "ring"
         operand, rows = group.operand, len(group.devices) if op == ALL_TO_ALL else 1
-        chunks = messages.chunks(operand.size // rows, operand.dtype)
-        if on_nccl or not spans_processes or len(chunks) == 1:
+        if on_nccl or not spans_processes:
+            return Group(group.devices, self._emit(b, op, group, attrs))
+        if op == REDUCE:
+            attrs["max_subdivs_per_device"] = _MAX_RINGS
+        limit = None if op == REDUCE else messages.FAST_BYTES
+        chunks = messages.chunks(operand.size // rows, operand.dtype, limit)
+        if len(chunks) == 1:
             return Group(group.devices, self._emit(b, op, group, attrs))
         matrices = group.map(b, lambda value: b.reshape(value, [rows, operand.size // rows]))
         parts = [self._emit(b, op, _columns(b, matrices, chunk), attrs) for chunk in chunks]
