@@ -114,7 +114,7 @@ def main():
     parser.add_argument("--workloads", **some_of(WORKLOADS))
     parser.add_argument("--engines", **some_of(ENGINES))
     parser.add_argument("--links", **some_of(LINKS))
-    parser.add_argument("--rounds", type=int, default=15, help="timed steps of each row")
+    parser.add_argument("--rounds", type=int, default=10, help="timed steps of each row")
     parser.add_argument("--job", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.job:
