@@ -2,7 +2,7 @@
 
     python -m benchmarks.ranking
 
-The rates of `Hardware` are measured first, on a product and on an all-reduce. Then each model's
+The rates of `Hardware` are measured first, on products and all-reduces. Then each model's
 training step runs under several plans, which take turns. Exits with 1 if the model puts two plans
 in the wrong order although their measured times are more than a tenth apart. Needs Linux.
 """
@@ -38,26 +38,38 @@ def measure_hardware(mesh):
     import tf_dtensor_rewrite as dr
 
     rows, size = dr.Layout(["x", None], mesh), 1024
-    square = dr.shard(tf.ones([2 * size, size]), rows)
-    kernel = dr.shard(tf.ones([size, size]), rows.whole())
-    tiny, wide = (dr.shard(tf.ones([2, n]), rows) for n in (1, size * size))
+    tall, tiny, wide = (
+        dr.shard(tf.ones(s), rows) for s in ([2 * size, size], [2, 1], [2, size**2])
+    )
+    few_rows = dr.shard(tf.ones([2 * 8, 4 * size]), rows)
+    kernel, large = (dr.shard(tf.ones([n, n]), rows.whole()) for n in (size, 4 * size))
     product, total = dr.function(tf.matmul), dr.function(lambda x: tf.reduce_sum(x, 0))
+
+    @dr.function
+    def eleven_totals(x):
+        for _ in range(11):
+            x /= tf.reduce_sum(x, 0)
+        return x
+
     seconds = median_seconds(
         {
-            "product": lambda: product(square, kernel),
-            "tiny": lambda: total(tiny),
+            "arithmetic": lambda: product(tall, kernel),
+            "reading": lambda: product(few_rows, large),
+            "one": lambda: total(tiny),
+            "eleven": lambda: eleven_totals(tiny),
             "wide": lambda: total(wide),
         }
     )
-    rates = [
-        2 * size**3 / seconds["product"],
-        4 * size * size / (seconds["wide"] - seconds["tiny"]),
-        seconds["tiny"] / 2,
-    ]
     # All processes must search with the same figures, so they take their mean.
-    own = dr.from_local(tf.constant([rates]), rows)
-    flops, bandwidth, latency = (total(own).numpy() / 2).tolist()
-    return dr.Hardware(flops=flops, bandwidth=bandwidth, latency=latency)
+    means = total(dr.from_local(tf.constant([list(seconds.values())]), rows)).numpy() / 2
+    seconds = dict(zip(seconds, means.tolist()))
+    flops = 2 * size**3 / seconds["arithmetic"]
+    return dr.Hardware(
+        flops=flops,
+        flops_per_byte=flops * seconds["reading"] / (4 * (4 * size) ** 2),
+        bandwidth=4 * size**2 / (seconds["wide"] - seconds["one"]),
+        latency=(seconds["eleven"] - seconds["one"]) / 10,
+    )
 
 
 def work():
