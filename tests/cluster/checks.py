@@ -75,6 +75,19 @@ def gradients_match_on_uneven_blocks(folder):
 
 
 @check
+def fsdp_on_a_small_batch_gathers_weights_in_buckets(folder):
+    def deep(x, *weights):
+        for weight in weights:
+            x = tf.tanh(x @ weight / 8)
+        return x
+
+    mesh, inputs = dr.Mesh(X4), [T((8, 32), "x-"), *[T((32, 32), "x-")] * 20]
+    program = dr.function(grad(deep)).lower(*[each.sharded(mesh) for each in inputs])
+    assert len(program.collectives) < 10
+    compare(grad(deep), *inputs, mesh=mesh)
+
+
+@check
 def an_outer_tape_differentiates_a_call(folder):
     mesh, x, w = dr.Mesh(XY), T((5, 6), "x-"), T((6, 3), "--", variable=True)
 

@@ -10,7 +10,11 @@ from tf_dtensor_rewrite.collectives.abstract import ALL_REDUCE, REDUCE_SCATTER
 from tf_dtensor_rewrite.cost.hardware import Hardware
 from tf_dtensor_rewrite.graph.ir import item_size
 from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
+from tf_dtensor_rewrite.layouts.devices import spans_processes
 from tf_dtensor_rewrite.targets.traits import traits_of
+
+_ROUND_TRIP_BYTES = 1 << 17
+"""What a network carries in the time of a round trip, such as 100 microseconds at 10 Gbit/s."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,10 +23,16 @@ class CostModel:
 
     Attributes:
         bf16_max_group_size: A larger group adds bfloat16 values in float32, at twice the bytes.
+        round_trip_seconds: The latency between processes, if the hardware's leaves it out.
     """
 
     hardware: Hardware
     bf16_max_group_size: int
+    round_trip_seconds: float = 0
+
+    def wait_seconds(self, mesh: Mesh) -> float:
+        """What a reshard costs in addition if it can neither start early nor share a bucket."""
+        return self.round_trip_seconds if spans_processes(mesh.devices) else 0
 
     def reshard_seconds(
         self, source: Layout, target: Layout, shape: Shape, dtype: tf.DType
@@ -51,8 +61,9 @@ def is_widened(mesh: Mesh | None, group_size: int, max_group_size: int) -> bool:
 
 @functools.cache
 def traffic_model(bf16_max_group_size: int) -> CostModel:
-    """The model for hardware that is unknown: a byte takes a second, and there is no latency.
+    """The model for hardware that is unknown: a byte takes a second.
 
-    A function that is partitioned without a search uses it, and so moves the fewest bytes.
+    A function that is partitioned without a search uses it, and so moves the fewest bytes, except
+    that in a cluster it would rather gather a small weight than wait for an activation.
     """
-    return CostModel(Hardware(bandwidth=1, latency=0), bf16_max_group_size)
+    return CostModel(Hardware(bandwidth=1, latency=0), bf16_max_group_size, _ROUND_TRIP_BYTES)

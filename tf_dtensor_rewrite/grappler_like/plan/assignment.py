@@ -16,6 +16,9 @@ An axis can shard only one factor, so there are two candidates:
 
 The first wins, which is how FSDP comes about. No candidate leaves a claimed axis idle if it could
 be used, so the work stays divided even where replicating it would move less.
+
+Between processes, resharding an activation also costs a wait, since nothing can run until it has
+arrived. A weight is there from the start, so the scheduler gathers it early and in a bucket.
 """
 
 import functools
@@ -27,7 +30,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.cost.model import CostModel
 from tf_dtensor_rewrite.graph import Node, Value
-from tf_dtensor_rewrite.graph.ops import COMPILED, is_stateless_random
+from tf_dtensor_rewrite.graph.ops import COMPILED, READS, VIEWS, is_stateless_random
 from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
 from tf_dtensor_rewrite.rules import Rule, rule_for
 from tf_dtensor_rewrite.rules.notation import Factors, Term
@@ -54,10 +57,18 @@ class Port(NamedTuple):
     shape: Shape
     dtype: tf.DType
     is_handle: bool
+    is_activation: bool
 
     @staticmethod
     def of(value: Value, layout: Layout | None) -> "Port":
-        return Port(layout, value.sizes, value.dtype, value.is_handle)
+        return Port(layout, value.sizes, value.dtype, value.is_handle, _is_activation(value))
+
+
+def _is_activation(value: Value) -> bool:
+    """Whether a value is computed, and not just a variable or a parameter in some form."""
+    while value.node and (value.node.op in VIEWS or value.node.op in ("Cast", "Transpose")):
+        value = value.node.inputs[0]
+    return value.node is not None and value.node.op not in READS
 
 
 def applicable_rule(node: Node) -> tuple[Rule, Factors] | None:
@@ -257,7 +268,10 @@ def _seconds(
     total = 0.0
     for port, layout in zip(operands, choice.operands):
         if port.layout and port.layout.mesh == layout.mesh:
-            total += cost.reshard_seconds(port.layout, layout, port.shape, port.dtype)
+            seconds = cost.reshard_seconds(port.layout, layout, port.shape, port.dtype)
+            total += seconds
+            if seconds and port.is_activation:
+                total += cost.wait_seconds(layout.mesh)
     for port, layout in zip(results, choice.results):
         wanted = port.layout or layout.with_pending(())
         total += cost.reshard_seconds(layout, wanted, port.shape, port.dtype)
