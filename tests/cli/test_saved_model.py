@@ -19,7 +19,7 @@ from tests.cli.models import (
     save,
     signature,
 )
-from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite import tf_private
 
 
 def meta_graph(path):

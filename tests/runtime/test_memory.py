@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import X4, T, assert_holds, compare, layout
-from tf_dtensor_rewrite.graph.tf_private import context
+from tf_dtensor_rewrite.tf_private import context
 
 START = np.ones((8, 4), np.float32)
 

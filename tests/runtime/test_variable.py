@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import XY, assert_holds, layout
-from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite import tf_private
 
 START = np.arange(15, dtype=np.float32).reshape(5, 3)
 ROWS = tf.IndexedSlices(tf.constant([[1.0, 2, 3], [40, 50, 60]]), tf.constant([4, 0]))

@@ -7,7 +7,8 @@ import types
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import attrs, tf_private
+from tf_dtensor_rewrite import tf_private
+from tf_dtensor_rewrite.graph import attrs
 from tf_dtensor_rewrite.graph.exporter import export_functions
 from tf_dtensor_rewrite.graph.kernels import is_tpu_build
 

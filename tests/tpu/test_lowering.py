@@ -72,7 +72,7 @@ def test_the_graph_def_holds_one_strategy_run(mesh, fn):
 @pytest.mark.tpu
 def test_xlas_kernels_are_known_before_any_op_has_run():
     script = """
-from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite import tf_private
 assert any(kernel.device_type == "XLA_CPU_JIT" for kernel in tf_private.kernels_of("Sin"))
 """
     subprocess.run(

@@ -7,7 +7,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from tf_dtensor_rewrite.cli.gist import gist
-from tf_dtensor_rewrite.graph.tf_private import TrackableObjectGraph
+from tf_dtensor_rewrite.tf_private import TrackableObjectGraph
 
 _SHARD_BYTES = 64 << 20
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"

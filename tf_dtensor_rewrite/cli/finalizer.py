@@ -11,7 +11,7 @@ every resource that it finds, does not find this one.
 
 from typing import Any
 
-from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite import tf_private
 
 
 def add_finalizer(meta_graph: Any, pieces: Any) -> None:

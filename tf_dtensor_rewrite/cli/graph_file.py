@@ -14,7 +14,7 @@ from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.exporter import export_graph
 from tf_dtensor_rewrite.graph.importer import import_graph
-from tf_dtensor_rewrite.graph.tf_private import GraphDef
+from tf_dtensor_rewrite.tf_private import GraphDef
 
 _IS_TEXT = {".pb": False, ".pbtxt": True, ".txtpb": True, ".textproto": True, ".txt": True}
 

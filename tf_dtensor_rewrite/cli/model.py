@@ -9,8 +9,8 @@ import numpy as np
 
 from tf_dtensor_rewrite.graph import Graph, Value
 from tf_dtensor_rewrite.graph.importer import import_graph
-from tf_dtensor_rewrite.graph.tf_private import GraphDef
 from tf_dtensor_rewrite.layouts import Layout
+from tf_dtensor_rewrite.tf_private import GraphDef
 
 
 @dataclasses.dataclass(eq=False)

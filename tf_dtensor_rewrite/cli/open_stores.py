@@ -11,9 +11,10 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.cli.model import Converted, Feed
 from tf_dtensor_rewrite.cli.store import Piece, Store
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, tf_private
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.shapes import tensor_shapes
 
 

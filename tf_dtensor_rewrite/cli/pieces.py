@@ -7,11 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.cli.boundary import HOST, block_of
 from tf_dtensor_rewrite.cli.model import Converted, Feed, Source
 from tf_dtensor_rewrite.cli.open_stores import needing_handles
 from tf_dtensor_rewrite.cli.store import Piece, Store
-from tf_dtensor_rewrite.graph import tf_private
 
 
 class Pieces(tf_private.SavedTensors):

@@ -10,11 +10,12 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf import message
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.cli import checkpoint, saved_model_writer
 from tf_dtensor_rewrite.cli.gist import gist
 from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Rewrite, Runner, Source, sources_of
 from tf_dtensor_rewrite.errors import suggestion
-from tf_dtensor_rewrite.graph import Value, inference, ops, tf_private
+from tf_dtensor_rewrite.graph import Value, inference, ops
 from tf_dtensor_rewrite.graph.shapes import shape_of
 
 

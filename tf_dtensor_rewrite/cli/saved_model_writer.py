@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.cli import checkpoint
 from tf_dtensor_rewrite.cli.boundary import HOST
 from tf_dtensor_rewrite.cli.finalizer import add_finalizer, children
@@ -20,7 +21,7 @@ from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Source
 from tf_dtensor_rewrite.cli.open_stores import open_stores
 from tf_dtensor_rewrite.cli.pieces import Pieces
 from tf_dtensor_rewrite.cli.trim import trim_checkpoint_functions
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, tf_private
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.exporter import export_graph
 
 if TYPE_CHECKING:

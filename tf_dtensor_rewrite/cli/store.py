@@ -19,9 +19,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.cli.boundary import HOST
 from tf_dtensor_rewrite.cli.model import Feed, Source
-from tf_dtensor_rewrite.graph import Value, tf_private
+from tf_dtensor_rewrite.graph import Value
 from tf_dtensor_rewrite.layouts import Shape
 
 _PACK_SIZE = 32

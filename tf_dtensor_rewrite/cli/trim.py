@@ -6,7 +6,7 @@ parameter for each block, and tracing gave each of those an Identity or some att
 
 from typing import Any
 
-from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite import tf_private
 
 
 def trim_checkpoint_functions(meta_graph: Any, pieces: Any) -> None:

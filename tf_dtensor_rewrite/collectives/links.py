@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.collectives import carriers, messages
 from tf_dtensor_rewrite.collectives.block import cut
 from tf_dtensor_rewrite.collectives.groups import Instance, Instances, members
-from tf_dtensor_rewrite.graph import Builder, Graph, Value, tf_private
+from tf_dtensor_rewrite.graph import Builder, Graph, Value
 from tf_dtensor_rewrite.layouts.devices import is_local, own_host
 
 # An instance keeps the shape of its first run. So a message whose length varies is padded to one

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph.ops import op_def
-from tf_dtensor_rewrite.graph.tf_private import AttrValue
+from tf_dtensor_rewrite.tf_private import AttrValue
 
 _LIST_FIELDS = ("s", "i", "f", "b", "type", "shape")
 

@@ -16,7 +16,7 @@ from tf_dtensor_rewrite.graph.importer import region_attrs
 from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
 from tf_dtensor_rewrite.graph.ir import CALLS, LOOPS, Graph, Node, Value
 from tf_dtensor_rewrite.graph.shapes import tensor_shapes
-from tf_dtensor_rewrite.graph.tf_private import COLOCATION, FunctionDef, GraphDef, NodeDef
+from tf_dtensor_rewrite.tf_private import COLOCATION, FunctionDef, GraphDef, NodeDef
 
 _PRODUCER = tf.version.GRAPH_DEF_VERSION
 

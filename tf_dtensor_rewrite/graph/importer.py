@@ -13,8 +13,8 @@ from tf_dtensor_rewrite.graph.annotations import read_annotation
 from tf_dtensor_rewrite.graph.collector import collector_paused
 from tf_dtensor_rewrite.graph.ir import BRANCHES, CALLS, LOOPS, Graph, Node, Origin, Value
 from tf_dtensor_rewrite.graph.shapes import merge_shapes, shape_of
-from tf_dtensor_rewrite.graph.tf_private import GraphDef, NodeDef
 from tf_dtensor_rewrite.layouts import Layout, Mesh
+from tf_dtensor_rewrite.tf_private import GraphDef, NodeDef
 
 MAX_NESTING = 100
 

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.graph import attrs as attr_values
-from tf_dtensor_rewrite.graph import containers, ops, tf_private
+from tf_dtensor_rewrite.graph import containers, ops
 from tf_dtensor_rewrite.graph.ir import Value
 from tf_dtensor_rewrite.graph.selection import sliced_shape
 from tf_dtensor_rewrite.graph.shapes import merge_shapes, shape_of

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.graph.attrs import decode, defaults
 
 

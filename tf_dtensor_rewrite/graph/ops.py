@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf import text_format
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import UnsupportedError
-from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS, Node
 
 EXCHANGE, BLOCK_INDEX, MAP_ROWS = "MeshExchange", "MeshBlockIndex", "MapRows"

@@ -5,7 +5,8 @@ import heapq
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from tf_dtensor_rewrite.graph import ops, tf_private
+from tf_dtensor_rewrite import tf_private
+from tf_dtensor_rewrite.graph import ops
 from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
 from tf_dtensor_rewrite.graph.ir import Graph, Node, Value
 

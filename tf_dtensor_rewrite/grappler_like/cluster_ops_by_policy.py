@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError, suggestion
-from tf_dtensor_rewrite.graph import Graph, Node, tf_private
+from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.ops import effect, op_def
 from tf_dtensor_rewrite.graph.outline import outline
 from tf_dtensor_rewrite.grappler_like.cluster.levels import communicates, find_clusters

@@ -16,7 +16,7 @@ from tf_dtensor_rewrite.graph import Graph, Node, Origin, Value
 from tf_dtensor_rewrite.graph.effects import effect_edges
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import Policy
-from tf_dtensor_rewrite.grappler_like.schedule.order_effects import (
+from tf_dtensor_rewrite.grappler_like.lower.order_effects import (
     order_effects,
     order_regions,
 )

@@ -24,13 +24,13 @@ from tf_dtensor_rewrite.grappler_like.handle_cross_cluster_dependencies import (
 from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import lower_collectives
 from tf_dtensor_rewrite.grappler_like.lower.open_row_loops import open_row_loops
 from tf_dtensor_rewrite.grappler_like.lower.order_collectives import order_collectives
+from tf_dtensor_rewrite.grappler_like.lower.order_effects import order_effects
 from tf_dtensor_rewrite.grappler_like.lower.span_processes import span_processes
 from tf_dtensor_rewrite.grappler_like.mixed_precision_reduce import mixed_precision_reduce
 from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.grappler_like.plan.plan_sharding import plan_sharding
 from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import propagate_layouts
 from tf_dtensor_rewrite.grappler_like.plan.reorder_rows import reorder_rows
-from tf_dtensor_rewrite.grappler_like.schedule.order_effects import order_effects
 from tf_dtensor_rewrite.grappler_like.schedule.regather_weights import regather_weights
 from tf_dtensor_rewrite.grappler_like.schedule.schedule import schedule
 from tf_dtensor_rewrite.grappler_like.simplify.find_batch_indices import find_batch_indices

@@ -10,12 +10,12 @@ from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.exporter import export_graph
 from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.graph.ir import CALLS
-from tf_dtensor_rewrite.graph.tf_private import GraphDef
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.grappler_like.fetches import Fetches
 from tf_dtensor_rewrite.grappler_like.simplify.infer_shapes import infer_shapes
 from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import without_edges
 from tf_dtensor_rewrite.targets.catalogue import READ_CONTROL_EDGES
+from tf_dtensor_rewrite.tf_private import GraphDef
 
 _CROSSINGS = "handle_cross_cluster_dependencies"
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.layouts.devices import full_name
 
@@ -20,7 +21,7 @@ def replica_devices(strategy: Any, size: int, given: Iterable[Any] | None) -> tu
             "and GPUs, name the devices: Mesh(axes, devices)."
         )
     # Left to itself, XLA numbers the cores of one board 0 1 2 3 6 7 4 5, and TPUStrategy in order.
-    assignment = strategy.extended._device_assignment
+    assignment = tf_private.device_assignment(strategy)
     if assignment is None or assignment.num_cores_per_replica != 1:
         raise MeshError(
             "The TPUStrategy needs a DeviceAssignment with one core for each replica: without one, "

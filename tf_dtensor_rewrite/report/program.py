@@ -11,11 +11,11 @@ from tf_dtensor_rewrite.cost.flops import flops
 from tf_dtensor_rewrite.cost.totals import Devices
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.ir import LOOPS
-from tf_dtensor_rewrite.graph.tf_private import GraphDef
 from tf_dtensor_rewrite.graph.trips import trips
 from tf_dtensor_rewrite.layouts import Mesh, Shape
 from tf_dtensor_rewrite.report import page, records, text
 from tf_dtensor_rewrite.report.records import Collective, Fallback, Placement
+from tf_dtensor_rewrite.tf_private import GraphDef
 
 
 class Program:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import tf_private
-from tf_dtensor_rewrite.graph.tf_private import EagerTensor
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.runtime.nests import is_composite, leaves_of
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
+from tf_dtensor_rewrite.tf_private import EagerTensor
 
 PRIMITIVES = frozenset({int, bool, str, bytes, type(None)})
 _TENSORS = (ShardedTensor, TensorSpec, tf.Tensor, tf.TensorSpec)

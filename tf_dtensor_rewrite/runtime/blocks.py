@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import MeshError
-from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts import Layout, Shape
 from tf_dtensor_rewrite.layouts.devices import is_gpu, own_host
 from tf_dtensor_rewrite.layouts.layout import block_size

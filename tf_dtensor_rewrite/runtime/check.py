@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
-from tf_dtensor_rewrite.graph import Graph, tf_private
+from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.layouts import Mesh

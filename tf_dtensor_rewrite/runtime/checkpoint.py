@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph.tf_private import SaveableObject, SaveSpec
 from tf_dtensor_rewrite.layouts.devices import own_host
 from tf_dtensor_rewrite.runtime import blocks
 from tf_dtensor_rewrite.runtime.blocks import Extent
 from tf_dtensor_rewrite.runtime.resharding import shard
+from tf_dtensor_rewrite.tf_private import SaveableObject, SaveSpec
 
 # TensorFlow writes slices of these without complaint, and then cannot read them.
 _UNSLICEABLE = (tf.float16, tf.uint16, tf.uint32, tf.uint64, tf.string)

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite import tf_private
 
 
 def mark_partitioning() -> None:

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError
-from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.layouts.devices import spans_processes
 from tf_dtensor_rewrite.runtime import blocks

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.collectives.backend import Backend
 from tf_dtensor_rewrite.config import Config
-from tf_dtensor_rewrite.graph import Graph, Value, tf_private
+from tf_dtensor_rewrite.graph import Graph, Value
 from tf_dtensor_rewrite.graph.exporter import export_functions
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import holders, ports
+from tf_dtensor_rewrite.grappler_like.lower.order_failures import order_failures_across_processes
 from tf_dtensor_rewrite.grappler_like.lower.span_processes import is_shared
-from tf_dtensor_rewrite.grappler_like.schedule.order_failures import order_failures_across_processes
 from tf_dtensor_rewrite.layouts import Layout, Shape
 from tf_dtensor_rewrite.runtime import packed_handles
 from tf_dtensor_rewrite.runtime.large_constants import lift_large_constants

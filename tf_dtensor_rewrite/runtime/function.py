@@ -13,9 +13,9 @@ from typing import Any, overload
 import numpy as np
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
-from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
 from tf_dtensor_rewrite.runtime.arguments import PRIMITIVES, Arguments

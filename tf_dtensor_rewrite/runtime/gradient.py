@@ -13,11 +13,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, tf_private
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ops import effect
-from tf_dtensor_rewrite.graph.tf_private import record
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.runtime.arguments import Arguments
@@ -25,6 +25,7 @@ from tf_dtensor_rewrite.runtime.cluster.executable import executable
 from tf_dtensor_rewrite.runtime.pieces import VariablePieces
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec, from_distinct_blocks
 from tf_dtensor_rewrite.runtime.tracing import Trace, captures_of, trace
+from tf_dtensor_rewrite.tf_private import record
 
 Typed = tuple[Shape | None, Value]
 """A parameter or a result of a per-device program, with its whole shape."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import UnsupportedError
-from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.runtime import blocks
 from tf_dtensor_rewrite.runtime.cluster.agreement import shard_leaders

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import MeshError
-from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts import devices
 from tf_dtensor_rewrite.runtime.cluster import checkpoint as cluster_checkpoint
 from tf_dtensor_rewrite.runtime.cluster.roll_call import EXITING, cluster

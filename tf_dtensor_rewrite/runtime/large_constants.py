@@ -8,7 +8,8 @@ several times more on its way to the kernels.
 
 import dataclasses
 
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes, tf_private
+from tf_dtensor_rewrite import tf_private
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
 from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.layouts import Layout

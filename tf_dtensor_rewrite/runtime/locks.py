@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite import tf_private
 
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.0005

@@ -6,9 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
+
 
 def is_composite(item: Any) -> bool:
-    return isinstance(item, tf.__internal__.CompositeTensor) and not isinstance(item, tf.Variable)
+    return isinstance(item, tf_private.CompositeTensor) and not isinstance(item, tf.Variable)
 
 
 def leaves_of(item: Any) -> list[Any] | None:

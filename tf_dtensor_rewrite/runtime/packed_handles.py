@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import Builder, Graph, Value, tf_private
+from tf_dtensor_rewrite import tf_private
+from tf_dtensor_rewrite.graph import Builder, Graph, Value
 
 
 class Captured(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.runtime.locks import VariableLock
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 

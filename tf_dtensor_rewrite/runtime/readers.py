@@ -9,8 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import MeshError
-from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 from tf_dtensor_rewrite.layouts.devices import cluster_hosts, spans_processes
 from tf_dtensor_rewrite.runtime.cluster.batches import Pipelines, batch_dim, global_batch

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import MeshError
-from tf_dtensor_rewrite.graph import annotations, attrs, tf_private
+from tf_dtensor_rewrite.graph import annotations, attrs
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.runtime import blocks
 from tf_dtensor_rewrite.runtime.cluster.agreement import require_equal

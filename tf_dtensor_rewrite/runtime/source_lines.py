@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite import tf_private
 
 _TENSORFLOW = os.path.dirname(tf.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph.tf_private import SLICE_ASSIGN, BaseResourceVariable
 from tf_dtensor_rewrite.runtime.arguments import Arguments
 from tf_dtensor_rewrite.runtime.function import Function
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
+from tf_dtensor_rewrite.tf_private import SLICE_ASSIGN, BaseResourceVariable
 
 SPARSE_UPDATES = (*(name for name in vars(BaseResourceVariable) if "scatter" in name), SLICE_ASSIGN)
 """The names of the methods of a variable that update a part of it."""

@@ -9,7 +9,6 @@ from typing import Any
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.exporter import export_graph
-from tf_dtensor_rewrite.graph.tf_private import GraphDef, could_possibly_record
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program, warn_of_large_gathers
@@ -17,6 +16,7 @@ from tf_dtensor_rewrite.runtime import gradient
 from tf_dtensor_rewrite.runtime.cluster.executable import executable
 from tf_dtensor_rewrite.runtime.pauses import order_stateless_python
 from tf_dtensor_rewrite.runtime.tracing import Trace
+from tf_dtensor_rewrite.tf_private import GraphDef, could_possibly_record
 
 _Runner = Callable[[Sequence[Any]], list[Any]]
 

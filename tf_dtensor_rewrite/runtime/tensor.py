@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import LayoutError
-from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.grappler_like.plan.decisions import SearchedLayout
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.runtime import blocks
@@ -46,7 +46,7 @@ class TensorSpec:
         return f"TensorSpec({self.shape}, {self.dtype.name}, {self.layout})"
 
 
-class ShardedTensor(tf.__internal__.CompositeTensor):
+class ShardedTensor(tf_private.CompositeTensor):
     """A tensor that lies in blocks on a mesh. Make one with `shard`.
 
     Outside a partitioned function, TensorFlow and NumPy take it as the whole tensor.

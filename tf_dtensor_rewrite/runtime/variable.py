@@ -15,8 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import tf_private
-from tf_dtensor_rewrite.graph.tf_private import BaseResourceVariable
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.runtime import blocks, checkpoint
 from tf_dtensor_rewrite.runtime.cluster.agreement import checked_equal, require_equal
@@ -26,6 +25,7 @@ from tf_dtensor_rewrite.runtime.pieces import VariablePieces, attach_pieces
 from tf_dtensor_rewrite.runtime.resharding import shard
 from tf_dtensor_rewrite.runtime.sparse_updates import SPARSE_UPDATES, update_partitioned
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
+from tf_dtensor_rewrite.tf_private import BaseResourceVariable
 
 _ASSIGNING = "assigning a variable"
 

@@ -3,7 +3,7 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import T, compare, grad, nodes_after
-from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import by_mesh
 
 pytestmark = pytest.mark.skipif(

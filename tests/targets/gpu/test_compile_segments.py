@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import X4, XY, T, compare, grad, layout
-from tf_dtensor_rewrite.graph.tf_private import MUST_COMPILE
+from tf_dtensor_rewrite.tf_private import MUST_COMPILE
 
 pytestmark = pytest.mark.skipif(
     not tf.test.is_built_with_gpu_support(), reason="this TensorFlow registers no GPU kernels"

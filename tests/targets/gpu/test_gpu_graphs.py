@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import XY, T, assert_holds, grad, layout
-from tf_dtensor_rewrite.graph import tf_private
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.targets.cpu import CpuTarget
 from tf_dtensor_rewrite.targets.gpu import GpuTarget, place_on_host

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import XY, T, compare, grad
-from tf_dtensor_rewrite.graph.tf_private import context
+from tf_dtensor_rewrite.tf_private import context
 
 pytestmark = pytest.mark.usefixtures("cpus_as_gpus")
 

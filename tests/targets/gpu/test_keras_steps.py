@@ -9,8 +9,8 @@ from tests.keras.architectures import ARCHITECTURES
 from tests.keras.twins import AXES, LOSS, X, Y, assert_same_use, distributed, mlp, twins
 from tf_dtensor_rewrite.cost.flops import flops
 from tf_dtensor_rewrite.graph.ops import VIEWS
-from tf_dtensor_rewrite.graph.tf_private import MUST_COMPILE
 from tf_dtensor_rewrite.grappler_like.cluster.levels import communicates
+from tf_dtensor_rewrite.tf_private import MUST_COMPILE
 
 pytestmark = [
     pytest.mark.skipif(not tf.test.is_built_with_gpu_support(), reason="no GPU kernels are listed"),

@@ -11,12 +11,12 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.graph.shapes import are_compatible, merge_shapes
-from tf_dtensor_rewrite.graph.tf_private import ANONYMOUS
 from tf_dtensor_rewrite.grappler_like.plan.sharding_plan import Divided, Whole
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.rules import Site
 from tf_dtensor_rewrite.rules.rule import build
 from tf_dtensor_rewrite.rules.site import run_on_blocks
+from tf_dtensor_rewrite.tf_private import ANONYMOUS
 
 FALLBACK = "_fallback"
 """Marks an op that could not be divided as its operands lay, with the bytes gathered for it."""

@@ -16,13 +16,14 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.collectives.backend import Backend, Group, PerDevice
 from tf_dtensor_rewrite.collectives.block import cut
 from tf_dtensor_rewrite.collectives.exchange import assemble
 from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
 from tf_dtensor_rewrite.collectives.routing import Piece, Routing, everything
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, tf_private
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import BRANCHES
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX, EXCHANGE, Effect, effect
 from tf_dtensor_rewrite.grappler_like.lower.control_flow_placement import (

@@ -14,9 +14,9 @@ from tf_dtensor_rewrite.collectives.block import filled
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.attrs import defaults
 from tf_dtensor_rewrite.graph.ops import MAP_ROWS
-from tf_dtensor_rewrite.graph.tf_private import RUN_ACROSS_DEVICES
 from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import inline
 from tf_dtensor_rewrite.rules.row_loops import ROW_FUNCTION, RowFunction
+from tf_dtensor_rewrite.tf_private import RUN_ACROSS_DEVICES
 
 
 def open_row_loops(graph: Graph) -> Graph:

@@ -10,7 +10,8 @@ processes, since each builds its own graph. So in a cluster a collective in a lo
 function, which has no frame, and the iterations run one after the other.
 """
 
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, tf_private
+from tf_dtensor_rewrite import tf_private
+from tf_dtensor_rewrite.graph import Builder, Graph, Node
 from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.layouts.devices import cluster_hosts, is_gpu
 

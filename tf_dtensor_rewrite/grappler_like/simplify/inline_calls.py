@@ -13,9 +13,9 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.ops import COMPILED
 from tf_dtensor_rewrite.graph.shapes import merge_shapes
-from tf_dtensor_rewrite.graph.tf_private import MUST_COMPILE
 from tf_dtensor_rewrite.grappler_like.simplify.xla_meaning import keep_xla_meaning
 from tf_dtensor_rewrite.rules.row_loops import ROW_FUNCTION
+from tf_dtensor_rewrite.tf_private import MUST_COMPILE
 
 _COPIES = frozenset(
     {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "NoOp"}

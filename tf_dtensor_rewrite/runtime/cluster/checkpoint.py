@@ -19,8 +19,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import MeshError, UnsupportedError
-from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts.devices import cluster_hosts, own_host, spans_processes
 from tf_dtensor_rewrite.runtime.cluster.roll_call import Cluster, cluster
 from tf_dtensor_rewrite.runtime.patching import Method, wrap

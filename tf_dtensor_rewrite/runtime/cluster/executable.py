@@ -8,12 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.collectives.block import Block
 from tf_dtensor_rewrite.collectives.exchange import exchange
 from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
 from tf_dtensor_rewrite.collectives.routing import Piece, Routing
 from tf_dtensor_rewrite.config import Config
-from tf_dtensor_rewrite.graph import Builder, Graph, Value, tf_private
+from tf_dtensor_rewrite.graph import Builder, Graph, Value
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.grappler_like.lower.span_processes import all_hosts, is_shared

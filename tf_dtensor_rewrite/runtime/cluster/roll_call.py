@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.collectives.groups import FIRST_SHARED_KEY, ROLL_CALL_KEY, Instance
 from tf_dtensor_rewrite.errors import MeshError
-from tf_dtensor_rewrite.graph import tf_private
 from tf_dtensor_rewrite.layouts.devices import cluster_hosts, own_host
 
 EXITING = "exiting"

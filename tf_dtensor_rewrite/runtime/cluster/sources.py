@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph.tf_private import GraphDef, NodeDef, registered_op
 from tf_dtensor_rewrite.runtime.cluster.fingerprints import fingerprint_tensors
+from tf_dtensor_rewrite.tf_private import GraphDef, NodeDef, registered_op
 
 _READS_FILES = re.compile(r"(TFRecord|TextLine|FixedLengthRecord|CSV|Load)Dataset|ReadFile")
 _HOLDS_ITS_DATA = re.compile(r"(Tensor|TensorSlice|SparseTensorSlice|Range|Random)Dataset")

@@ -12,7 +12,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import Graph, Node, tf_private
+from tf_dtensor_rewrite import tf_private
+from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.attrs import defaults
 from tf_dtensor_rewrite.targets.cpu.placement import is_float32_on_cpu
 

@@ -13,7 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, kernels, rewrite_nodes, tf_private
+from tf_dtensor_rewrite import tf_private
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, kernels, rewrite_nodes
 from tf_dtensor_rewrite.graph.ops import COMPILED, Effect, effect
 from tf_dtensor_rewrite.layouts.devices import host_of, is_gpu
 from tf_dtensor_rewrite.targets.gpu.compilable import compiling_gpu, fits_gpu

@@ -20,7 +20,7 @@ from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.ops import EXCHANGE
 from tf_dtensor_rewrite.graph.outline import outline
 from tf_dtensor_rewrite.grappler_like.cluster.levels import find_clusters
-from tf_dtensor_rewrite.grappler_like.schedule.order_effects import order_effects
+from tf_dtensor_rewrite.grappler_like.lower.order_effects import order_effects
 from tf_dtensor_rewrite.targets.tpu import philox
 from tf_dtensor_rewrite.targets.tpu.substitutes import substitute
 

@@ -64,6 +64,7 @@ __all__ = [
 autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("tf_dtensor_rewrite"),)
 
 EagerTensor = ops.EagerTensor
+CompositeTensor = tf.__internal__.CompositeTensor
 ANONYMOUS: str = context.anonymous_name()
 """The shared name that gives a resource to its handle alone, and frees it with that handle."""
 
@@ -81,7 +82,7 @@ OVERRIDDEN = {
         *("_restore_from_tensors", "_copy_trackable_to_cpu"),
     ),
     tf.TypeSpec: ("_serialize", "_component_specs", "_to_components", "_from_components"),
-    tf.__internal__.CompositeTensor: ("_type_spec",),
+    CompositeTensor: ("_type_spec",),
 }
 """The private members that Variable and ShardedTensor override, as TensorFlow's own classes do."""
 SLICE_ASSIGN = "_strided_slice_assign"
@@ -123,6 +124,11 @@ def run_each(
         return list(itertools.starmap(pywrap_tfe.TFE_Py_Execute, calls))
     except core._NotOkStatusException as error:
         raise core._status_to_exception(error) from None
+
+
+def device_assignment(strategy: tf.distribute.Strategy) -> Any:
+    """The DeviceAssignment that a TPUStrategy was made with, or None."""
+    return strategy.extended._device_assignment
 
 
 def pool_size() -> int:

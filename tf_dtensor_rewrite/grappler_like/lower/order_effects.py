@@ -8,7 +8,7 @@
 from tf_dtensor_rewrite.graph import Builder, Graph, Node
 from tf_dtensor_rewrite.graph.effects import trace_effects
 from tf_dtensor_rewrite.graph.ir import LOOPS
-from tf_dtensor_rewrite.grappler_like.schedule.order_failures import order_failures
+from tf_dtensor_rewrite.grappler_like.lower.order_failures import order_failures
 
 
 def order_effects(graph: Graph) -> Graph:
