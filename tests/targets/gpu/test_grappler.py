@@ -18,6 +18,8 @@ def dense(x, w, bias):
 
 def ops_that_run():
     inputs = [t.sharded(dr.Mesh(XY)) for t in (T((8, 6), "x-"), T((6, 4), "-y"), T((4,), "y"))]
+    with context.collect_graphs():
+        pass  # This empties the collector, which may still hold the graphs of an earlier test.
     with context.collect_graphs(optimized=True) as graphs:
         dr.function(dense, config=RAW_OPS)(*inputs)
     return {node.op for graph in graphs for node in graph.node}
