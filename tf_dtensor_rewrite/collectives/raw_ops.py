@@ -13,7 +13,6 @@ An all-gather starts from a single row, and a reduce-scatter ends with one. Wher
 the operands, such as strings or blocks of unknown size, each device sends to each of the others.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
@@ -25,6 +24,7 @@ from tf_dtensor_rewrite.collectives.links import Broadcast, Link
 from tf_dtensor_rewrite.collectives.local import combine
 from tf_dtensor_rewrite.collectives.ranks import permute_rows, query_group
 from tf_dtensor_rewrite.collectives.reductions import Reduction
+from tf_dtensor_rewrite.collectives.rows import join_rows, split_into_rows
 from tf_dtensor_rewrite.collectives.send_recv import SendRecv
 from tf_dtensor_rewrite.graph import Builder, Graph, Value
 from tf_dtensor_rewrite.graph.ops import EXCHANGE
@@ -81,12 +81,12 @@ class RawOpsBackend:
         if not _fits_kernels(group):
             return {d: b.on(d).concat(v, join) for d, v in self._send_copies(b, group).items()}
         rows = self._gather_rows(b, group)
-        return rows.map(b, lambda matrix: _join_rows(b, matrix, group.operand.sizes, join)).values
+        return rows.map(b, lambda matrix: join_rows(b, matrix, group.operand.sizes, join)).values
 
     def reduce_scatter(self, b: Builder, group: Group, split: int) -> PerDevice:
         how = Reduction("Add", group.operand.dtype, is_gpu(group.devices[0]))
         if _fits_kernels(group) and how.has_kernel and self.kernels.has_nccl(group.devices):
-            rows = group.map(b, lambda value: _split_into_rows(b, value, len(group.devices), split))
+            rows = group.map(b, lambda value: split_into_rows(b, value, len(group.devices), split))
             sums = self._reduce(b, kernels.REDUCE_SCATTER, rows, how)
             return sums.map(b, lambda row: b.reshape(row, _part_shape(group, split))).values
         if _fits_kernels(group) and self.kernels.has_all_to_all(group.devices):
@@ -100,7 +100,7 @@ class RawOpsBackend:
             received = self._send_parts(b, group, split)
             return {d: b.on(d).concat(parts, join) for d, parts in received.items()}
         rows, shape = self._exchange_rows(b, group, split), _part_shape(group, split)
-        return rows.map(b, lambda matrix: _join_rows(b, matrix, shape, join)).values
+        return rows.map(b, lambda matrix: join_rows(b, matrix, shape, join)).values
 
     def move(
         self, b: Builder, value: Value, sender: str, receiver: str, between_meshes: bool
@@ -133,7 +133,7 @@ class RawOpsBackend:
 
     def _exchange_rows(self, b: Builder, group: Group, split: int) -> Group:
         """Gives the j-th device a matrix whose i-th row is the j-th part of the i-th operand."""
-        rows = group.map(b, lambda value: _split_into_rows(b, value, len(group.devices), split))
+        rows = group.map(b, lambda value: split_into_rows(b, value, len(group.devices), split))
         return self._move_rows(b, kernels.ALL_TO_ALL, rows)
 
     def _move_rows(self, b: Builder, op: str, rows: Group) -> Group:
@@ -185,22 +185,6 @@ def _part_shape(group: Group, split: int) -> Shape:
     """The shape of the part of an operand that goes to one device."""
     sizes = enumerate(group.operand.sizes)
     return tuple(size // len(group.devices) if dim == split else size for dim, size in sizes)
-
-
-def _split_into_rows(b: Builder, value: Value, count: int, dim: int) -> Value:
-    """A matrix whose rows are the `count` parts of a value along a dimension, flattened."""
-    before, part_size = math.prod(value.sizes[:dim]), value.size // count
-    if before > 1:
-        value = b.Transpose(b.reshape(value, [before, count, part_size // before]), [1, 0, 2])
-    return b.reshape(value, [count, part_size])
-
-
-def _join_rows(b: Builder, rows: Value, part: Shape, dim: int) -> Value:
-    """Concatenates along a dimension the parts that are the rows of a matrix, flattened."""
-    (count, part_size), before = rows.sizes, math.prod(part[:dim])
-    if before > 1:
-        rows = b.Transpose(b.reshape(rows, [count, before, part_size // before]), [1, 0, 2])
-    return b.reshape(rows, [*part[:dim], count * part[dim], *part[dim + 1 :]])
 
 
 def _unstack(b: Builder, matrices: Group, part: Shape) -> Parts:

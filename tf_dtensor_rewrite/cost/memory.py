@@ -93,11 +93,10 @@ class _Tracker:
         self.use(graph.results)
 
     def make_outputs(self, node: Node) -> None:
+        is_alias = node.op in ALIASING_OPS or node.op == "ReadVariableOp"
         if node.op == "Const":
             self.keep(node.output, node.mesh)
-        elif (node.op in ALIASING_OPS or node.op == "ReadVariableOp") and node.inputs[
-            0
-        ] in self.holding:
+        elif is_alias and node.inputs[0] in self.holding:
             self.holding[node.output] = self.holding[node.inputs[0]]
         else:
             for value in node.outputs:

@@ -47,8 +47,8 @@ def expand_steps(b: Builder, plan: ShardingPlan, params: Sequence[Value]) -> lis
         outputs = _expand_step(b, step, [local[version] for version in step.operands])
         for version, value in zip(step.results, outputs, strict=True):
             local[version] = value
-            is_new_handle = isinstance(step, Op) or not value.is_handle
-            if value.node and is_new_handle:  # A parameter without a layout stays a plain tensor.
+            # A parameter without a layout stays plain, and a reshard leaves a handle alone.
+            if value.node and (isinstance(step, Op) or not value.is_handle):
                 value.layout = value.layout or version.layout
     return [local[version] for version in plan.results]
 

@@ -10,11 +10,11 @@ whole rows, and the results are cut apart and shaped as they were.
 import collections
 import dataclasses
 import heapq
-import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.collectives.abstract import Collective
+from tf_dtensor_rewrite.collectives.rows import join_rows, split_into_rows
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.grappler_like.schedule.weights import LARGE_WEIGHT_BYTES
 from tf_dtensor_rewrite.layouts import Layout
@@ -131,10 +131,7 @@ def _flatten(b: Builder, operand: Value, collective: Collective, count: int) -> 
         return b.reshape(operand, [operand.size])
     if collective.split is None:
         return b.reshape(operand, [1, operand.size])
-    if (outer := math.prod(operand.sizes[: collective.split])) > 1:
-        inner = operand.size // (outer * count)
-        operand = b.Transpose(b.reshape(operand, [outer, count, inner]), [1, 0, 2])
-    return b.reshape(operand, [count, operand.size // count])
+    return split_into_rows(b, operand, count, collective.split)
 
 
 def _communicate(b: Builder, flat: Value, collective: Collective, count: int) -> Value:
@@ -150,10 +147,10 @@ def _communicate(b: Builder, flat: Value, collective: Collective, count: int) ->
 
 
 def _unflatten(b: Builder, part: Value, like: Value, join: int | None, count: int) -> Value:
-    if join is not None and (outer := math.prod(like.sizes[:join])) > 1:
-        inner = like.size // (outer * count)
-        part = b.Transpose(b.reshape(part, [count, outer, inner]), [1, 0, 2])
-    return b.reshape(part, like.sizes)
+    if join is None:
+        return b.reshape(part, like.sizes)
+    from_each = tuple(size // count if dim == join else size for dim, size in enumerate(like.sizes))
+    return join_rows(b, part, from_each, join)
 
 
 def _take_over(new: Value, old: Value) -> None:
