@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import tf_dtensor_rewrite as dr
 from tf_dtensor_rewrite.grappler_like import pipeline
+from tf_dtensor_rewrite.targets import traits
 
 dr.configure_cpu_devices(16)
 
@@ -47,3 +49,10 @@ def no_seed_left_behind():
     yield
     if tf.compat.v1.get_seed(None) != (None, None):
         tf.random.set_seed(None)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Lets tensors of a few kilobytes be split in time."""
+    for kind, own in traits._TRAITS.items():
+        monkeypatch.setitem(traits._TRAITS, kind, dataclasses.replace(own, chunk_bytes=2048))

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 Collectives = Literal["auto", "local", "raw_ops", "xla"]
 Uneven = Literal["pad", "error"]
+PipelineSchedule = Literal["auto", "gpipe", "1f1b", "interleaved", "zero_bubble"]
 
 _BF16_VARIABLE = "DTENSOR_REDUCE_IN_BFLOAT16_MAX_GROUP_SIZE"
 
@@ -19,6 +20,10 @@ def _default_bf16_max_group_size() -> int:
     return int(text)
 
 
+def _is_at_least(value: Any, kind: type, least: int) -> bool:
+    return bool(isinstance(value, kind) and not isinstance(value, bool) and value >= least)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """How a function is partitioned. No option changes what it computes, but for rounding.
@@ -28,6 +33,10 @@ class Config:
             TPUs, and "raw_ops" otherwise.
         fuse: Whether XLA compiles clusters of ops: on CPUs where that is faster, and on GPUs
             where `jit_compile=True` asks for it.
+        memory_limit: The most bytes that a device may hold. The program is split in time and
+            recomputed until its plan fits.
+        microbatches: Into how many parts the batch is split in time.
+        schedule: The order in which the stages of a pipeline run those parts.
         uneven: Whether a size that its shard count does not divide is padded or refused.
         bf16_max_group_size: The most devices that add bfloat16 values without going to float32.
             By default DTENSOR_REDUCE_IN_BFLOAT16_MAX_GROUP_SIZE, or else 8.
@@ -40,6 +49,9 @@ class Config:
 
     collectives: Collectives = "auto"
     fuse: bool = True
+    memory_limit: float | None = None
+    microbatches: int = 1
+    schedule: PipelineSchedule = "auto"
     uneven: Uneven = "pad"
     bf16_max_group_size: int = dataclasses.field(default_factory=_default_bf16_max_group_size)
     oplist: str | Sequence[str] = ()
@@ -48,7 +60,8 @@ class Config:
     after_pass: Callable[[str, Any], object] | None = None
 
     def __post_init__(self) -> None:
-        for field, choices in (("collectives", Collectives), ("uneven", Uneven)):
+        literals = {"collectives": Collectives, "uneven": Uneven, "schedule": PipelineSchedule}
+        for field, choices in literals.items():
             known = get_args(choices)
             self._require(field, getattr(self, field) in known, f"choose from {known}")
         for field in ("fuse", "compile_clusters"):
@@ -56,9 +69,12 @@ class Config:
         for field in ("cluster_policy", "after_pass"):
             value = getattr(self, field)
             self._require(field, value is None or callable(value), "give a function or None")
-        size = self.bf16_max_group_size
-        is_count = isinstance(size, numbers.Integral) and not isinstance(size, bool) and size >= 0
+        is_count = _is_at_least(self.bf16_max_group_size, numbers.Integral, 0)
         self._require("bf16_max_group_size", is_count, "give a number of devices, as 8")
+        is_count = _is_at_least(self.microbatches, numbers.Integral, 1)
+        self._require("microbatches", is_count, "give a whole number from 1 up, as 8")
+        is_limit = self.memory_limit is None or _is_at_least(self.memory_limit, numbers.Real, 1)
+        self._require("memory_limit", is_limit, "give the bytes that a device may hold, as 16e9")
         names = self.oplist.split(",") if isinstance(self.oplist, str) else self.oplist
         are_names = isinstance(names, Sequence) and all(isinstance(name, str) for name in names)
         self._require("oplist", are_names, "give op types, as ('AddV2', 'Sub')")

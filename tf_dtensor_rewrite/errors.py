@@ -20,6 +20,18 @@ class UnsupportedError(_Refusal):
     """The program holds something that cannot be partitioned."""
 
 
+class MemoryLimitError(_Refusal):
+    """No plan fits `Config.memory_limit`.
+
+    Attributes:
+        least_bytes: The peak of the smallest plan that was found.
+    """
+
+    def __init__(self, message: str, least_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.least_bytes = least_bytes
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known names nearest to a misspelt one, or nothing."""
     nearest = difflib.get_close_matches(name, list(known), n=3, cutoff=0.5)

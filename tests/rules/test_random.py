@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import X4, XY, T, assert_holds, compare, layout
-from tf_dtensor_rewrite.rules import random
+from tf_dtensor_rewrite.rules import random_blocks
 
 SEED = T((2,), dtype="int32", value=[3, 11])
 DRAWS = (
@@ -118,7 +118,7 @@ def test_no_device_holds_the_whole_of_a_large_initial_value(spec, seed):
     ("shape", "spec"), [((41, 3, 5), "x-y"), ((3, 19, 7), "y-x"), ((2, 3, 11, 5), "-x-y")]
 )
 def test_chunks_of_rows_join_up_into_the_unsharded_numbers(shape, spec, monkeypatch):
-    monkeypatch.setattr("tf_dtensor_rewrite.rules.random.CHUNK", 1)
+    monkeypatch.setattr("tf_dtensor_rewrite.rules.random_blocks.CHUNK", 1)
     compare(
         lambda seed: tf.random.stateless_truncated_normal(shape, seed),
         SEED,
@@ -140,7 +140,7 @@ def test_numbers_computed_from_their_positions_are_the_kernels(shape, spec, dtyp
     def draw(seed):
         return tf.random.stateless_uniform(shape, seed, dtype=dtype)
 
-    monkeypatch.setattr(random, "_is_wasteful", lambda site, made: True)
+    monkeypatch.setattr(random_blocks._Stream, "_is_wasteful", lambda stream, made: True)
     program = compare(draw, SEED, mesh={"x": 2, "y": 4}, out=spec, tol=0)
     assert not drawn_sizes(program)
     assert not program.collectives

@@ -13,7 +13,7 @@ from tf_dtensor_rewrite.search import Hardware, search
 from tf_dtensor_rewrite.search.plan import flag_file
 
 AUTO = "auto"
-FLAGS = ("memory_limit", "flops", "flops_per_byte", "bandwidth", "latency", "save_layouts")
+FLAGS = ("flops", "flops_per_byte", "bandwidth", "latency", "save_layouts")
 
 _LARGE_CONSTANT = 4096
 """The items from which a constant is taken for a frozen weight, and may be sharded."""
@@ -29,7 +29,6 @@ class Search:
         is_saved: Whether the layouts go into a flag file, which must then give the same program.
     """
 
-    memory_limit: float | None
     hardware: Hardware
     is_saved: bool
 
@@ -43,7 +42,7 @@ class Search:
             return None
         is_saved = given.pop("save_layouts", None) is not None
         figures = {name: _figures(name, text) for name, text in given.items()}
-        return Search(figures.pop("memory_limit", None), Hardware(**figures), is_saved)
+        return Search(Hardware(**figures), is_saved)
 
     def choose_layouts(
         self,
@@ -63,9 +62,7 @@ class Search:
         is_open = [s in frozen or (s.kind != "capture" and not s.layout) for s in sources]
         users = graph.users()
         free = {i: i for i, param in enumerate(graph.params) if is_open[i] and users[param]}
-        plan = search(
-            graph, free, mesh, memory_limit=self.memory_limit, hardware=self.hardware, config=config
-        )
+        plan = search(graph, free, mesh, hardware=self.hardware, config=config)
         layouts = (plan.portable if self.is_saved else plan).layouts
         for index in free:
             source = sources[index]
@@ -94,11 +91,12 @@ def _figures(flag: str, text: str) -> Any:
     """Reads `16GiB`, `5e9`, or one such for each axis: `data=1G,model=100G`."""
     if "=" in text and flag in ("bandwidth", "latency"):
         pairs = (part.partition("=") for part in text.split(","))
-        return {axis.strip(): _amount(flag, amount) for axis, _, amount in pairs}
-    return _amount(flag, text)
+        return {axis.strip(): amount(flag, each) for axis, _, each in pairs}
+    return amount(flag, text)
 
 
-def _amount(flag: str, text: str) -> float:
+def amount(flag: str, text: str) -> float:
+    """Reads `16GiB` or `5e9`."""
     if not (match := _AMOUNT.fullmatch(text.strip())):
         raise ValueError(f"Bad --{flag}: {text[:200]!r} is not an amount, such as 5e9 or 16GiB.")
     power = "KMGTP".index(match[2].upper()) + 1 if match[2] else 0

@@ -26,9 +26,9 @@ Example:
   --layout=REGEX=SPECS  For the variables and inputs whose whole name matches. Commas separate
                         dimensions, an empty entry is unsharded, + joins axes, ... is the rest,
                         and @NAME picks the mesh. Repeats. --layout=auto searches.
-  --memory_limit=16GiB  For --layout=auto: the most that a device may hold.
+  --memory_limit=16GiB  The most that a device may hold.
   --flops=1e14 --flops_per_byte=150 --bandwidth=data=12G,model=200G --latency=1e-5
-                        The hardware that it plans for.
+                        The hardware that --layout=auto plans for.
   --save_layouts=FILE   Writes the layouts that it found as a flag file.
   --input_shape=NAME=8,128  Pins an input's unknown sizes. Repeats.
   --signatures=A,B      The signatures of a SavedModel to keep. By default, all.
@@ -44,7 +44,7 @@ Example:
 
 _Define = Callable[..., Any]
 _FLAGS: list[tuple[_Define, Any, str]] = [
-    (flags.DEFINE_string, None, "input output report dump_dir"),
+    (flags.DEFINE_string, None, "input output report dump_dir memory_limit"),
     (flags.DEFINE_string, None, " ".join(auto.FLAGS)),
     (flags.DEFINE_multi_string, [], "mesh layout input_shape"),
     (flags.DEFINE_list, [], "signatures outputs passes"),
@@ -86,6 +86,8 @@ def config_of(values: flags.FlagValues, **others: Any) -> Config:
     given: dict[str, Any] = {
         name: values[name].value for name in _config_defaults() if values[name].present
     }
+    if values.memory_limit is not None:
+        given["memory_limit"] = auto.amount("memory_limit", values.memory_limit)
     return Config(**given, **others)
 
 

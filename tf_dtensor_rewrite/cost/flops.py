@@ -68,6 +68,11 @@ def flops(node: Node) -> int:
     return max([value.size for value in (*operands, *node.outputs)])
 
 
+def is_product(node: Node) -> bool:
+    """Whether an op does more than one operation for each item that it reads or makes."""
+    return flops(node) > max((value.size for value in (*node.inputs, *node.outputs)), default=0)
+
+
 def _is_real(value: Value) -> bool:
     return bool(value.dtype.is_floating or value.dtype.is_complex)
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from tf_dtensor_rewrite.collectives import abstract
-from tf_dtensor_rewrite.cost.flops import flops
+from tf_dtensor_rewrite.cost.flops import flops, is_product
 from tf_dtensor_rewrite.cost.totals import Devices
 from tf_dtensor_rewrite.errors import MeshError, suggestion
 from tf_dtensor_rewrite.graph import Graph, Node
@@ -81,7 +81,7 @@ class Hardware:
     def _operations(self, node: Node) -> float:
         """An op's FLOPs, or for a product that is bound by memory, as many as take as long."""
         count = flops(node)
-        if count and count > max(value.size for value in (*node.inputs, *node.outputs)):
+        if count and is_product(node):
             return max(count, self.flops_per_byte * sum(value.nbytes for value in node.inputs))
         return count
 

@@ -13,6 +13,7 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS, Node
 
 EXCHANGE, BLOCK_INDEX, MAP_ROWS = "MeshExchange", "MeshBlockIndex", "MapRows"
+RANDOM_BLOCK, MASKED_LOGITS = "RandomBlock", "MaskedLogits"
 
 # The ops of a per-device program that TensorFlow has no name for. Lowering replaces them.
 _OWN_OPS = {
@@ -25,6 +26,13 @@ _OWN_OPS = {
         input_arg { name: "inputs" type_list_attr: "Tin" }
         output_arg { name: "outputs" type_list_attr: "Tout" }
         attr { name: "Tin" type: "list(type)" } attr { name: "Tout" type: "list(type)" }""",
+    RANDOM_BLOCK: """
+        input_arg { name: "inputs" type_list_attr: "Tin" }
+        output_arg { name: "numbers" type_attr: "dtype" }
+        attr { name: "Tin" type: "list(type)" } attr { name: "dtype" type: "type" }""",
+    MASKED_LOGITS: """
+        input_arg { name: "logits" type_attr: "T" } input_arg { name: "is_needed" type: DT_BOOL }
+        output_arg { name: "output" type_attr: "T" } attr { name: "T" type: "type" }""",
 }
 
 READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
@@ -40,6 +48,12 @@ MEETINGS = ("Collective", "Send", "Recv")
 
 COMPILED = "_compiled"
 """Marks an op from a function with `jit_compile=True` that only XLA runs as the user meant it."""
+
+RECOMPUTED = "_recomputed"
+"""Marks an op that makes a value a second time, so that it need not be kept until then."""
+
+ON_EACH_DEVICE = "_on_each_device"
+"""Marks a loop or a branch without collectives, of which each device runs a copy by itself."""
 
 # Marked stateless, though two runs may differ.
 _UNREPEATABLE = frozenset({"PyFuncStateless", "FractionalAvgPool", "FractionalMaxPool"})

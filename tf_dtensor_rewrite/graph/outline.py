@@ -29,7 +29,7 @@ def outline(graph: Graph, clusters: Sequence[Sequence[Node]], *, compiled: bool 
     functions: dict[Hashable, Graph] = {}
     calls = [_call(cluster, escaping, compiled, functions) for cluster in clusters]
     replace_nodes(graph, {node: calls[index] for node, index in owner.items()})
-    graph.nodes = _in_order(graph.nodes)
+    graph.nodes = in_order(graph.nodes)
     return graph
 
 
@@ -119,13 +119,13 @@ def _function(
     )
 
 
-def _in_order(nodes: list[Node]) -> list[Node]:
-    """The nodes in their present order, as far as their operands allow."""
+def in_order(nodes: list[Node], waits: Mapping[Node, Sequence[Node]] | None = None) -> list[Node]:
+    """The nodes in their present order, as far as their operands and other waits allow."""
     place = {node: index for index, node in enumerate(nodes)}
     missing = [0] * len(nodes)
     waiting: list[list[int]] = [[] for _ in nodes]
     for index, node in enumerate(nodes):
-        for need in set(node.needs):
+        for need in {*node.needs, *(waits or {}).get(node, ())}:
             if not need.op.endswith("NextIteration"):
                 missing[index] += 1
                 waiting[place[need]].append(index)

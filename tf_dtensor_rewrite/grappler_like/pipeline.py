@@ -21,6 +21,7 @@ from tf_dtensor_rewrite.grappler_like.expand.spmd_program import SpmdProgram
 from tf_dtensor_rewrite.grappler_like.handle_cross_cluster_dependencies import (
     handle_cross_cluster_dependencies,
 )
+from tf_dtensor_rewrite.grappler_like.in_time.fit import fit_memory
 from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import lower_collectives
 from tf_dtensor_rewrite.grappler_like.lower.open_row_loops import open_row_loops
 from tf_dtensor_rewrite.grappler_like.lower.order_collectives import order_collectives
@@ -47,6 +48,7 @@ from tf_dtensor_rewrite.grappler_like.slices import slices
 from tf_dtensor_rewrite.grappler_like.verify_collectives import verify_collectives
 from tf_dtensor_rewrite.grappler_like.verify_layouts import verify_layouts
 from tf_dtensor_rewrite.layouts import Mesh
+from tf_dtensor_rewrite.rules.random_blocks import open_random_blocks
 from tf_dtensor_rewrite.targets import catalogue
 from tf_dtensor_rewrite.targets.catalogue import target_for
 from tf_dtensor_rewrite.targets.protocol import Job, Pass
@@ -77,13 +79,16 @@ PASSES: dict[str, Pass] = {
     "mixed_precision_reduce": lambda graph, job: mixed_precision_reduce(
         graph, job.config.bf16_max_group_size
     ),
+    "fit_memory": lambda graph, job: fit_memory(
+        graph, job.config.memory_limit, lambda trial: _schedule_unwatched(trial, job)
+    ),
     "regather_weights": lambda graph, job: regather_weights(graph),
     "schedule": lambda graph, job: (
         schedule(SpmdProgram(graph), target_for(graph, job.config)).graph
     ),
     "span_processes": lambda graph, job: span_processes(graph),
     "lower_collectives": lambda graph, job: lower_collectives(
-        graph, job.backend or backend_for(graph, job.config)
+        open_random_blocks(graph), job.backend or backend_for(graph, job.config)
     ),
     "open_row_loops": lambda graph, job: open_row_loops(graph),
     "order_effects": lambda graph, job: order_effects(graph),
@@ -118,7 +123,7 @@ EXPAND = (
     "mixed_precision_reduce",
 )
 SCHEDULE = ("regather_weights", "schedule")
-PARTITION = (*PREPARE, *PROPOSE, *EXPAND, *SCHEDULE, "check_tpu_kernels")
+PARTITION = (*PREPARE, *PROPOSE, *EXPAND, "fit_memory", *SCHEDULE, "check_tpu_kernels")
 
 
 @collector_paused()
@@ -169,6 +174,13 @@ def finishing_passes(program: Graph, job: Job) -> list[str]:
 def backend_for(program: Graph, config: Config) -> Backend:
     """A fresh back end of the kind that the config and the program's devices call for."""
     return target_for(program, config).backend()
+
+
+def _schedule_unwatched(trial: Graph, job: Job) -> Graph:
+    """Schedules a program that is only to be measured, and that `Config.after_pass` never sees."""
+    for name in SCHEDULE:
+        trial = PASSES[name](trial, job)
+    return trial
 
 
 def _cost(job: Job) -> CostModel:

@@ -27,6 +27,7 @@ def distribute(
     layouts: Any,
     *,
     batch_axis: str | None = None,
+    sequence_axis: str | None = None,
     config: Config | None = None,
 ) -> keras.Model:
     """Shards a built model in place, with its optimizer's state, and returns it.
@@ -34,13 +35,14 @@ def distribute(
     Args:
         layouts: A mapping from a regex on the end of a weight's path to specs, in which the first
             match wins; a keras.distribution.LayoutMap; or "fsdp", which shards every weight of
-            rank 2 or more over `batch_axis`. All other weights are replicated. With "auto", or
+            rank 2 or more over `batch_axis` and `sequence_axis`. All other weights are replicated. With "auto", or
             an `Auto` for its options, a search chooses when the model sees its first batch.
         batch_axis: The mesh axis along which batches are split.
+        sequence_axis: The mesh axis along which the second dimension of a batch is split.
         config: How the model's steps are partitioned.
     """
     _check_model(model)
-    distribution = Distribution.parse(mesh, layouts, batch_axis, config)
+    distribution = Distribution.parse(mesh, layouts, batch_axis, config, sequence_axis)
     variables = model.weights
     distribution.check_patterns([weight.path for weight in variables])
     layers = keras_private.layers(model)
@@ -64,13 +66,18 @@ def distribute(
 
 @contextlib.contextmanager
 def scope(
-    mesh: Mesh, layouts: Any, *, batch_axis: str | None = None, config: Config | None = None
+    mesh: Mesh,
+    layouts: Any,
+    *,
+    batch_axis: str | None = None,
+    sequence_axis: str | None = None,
+    config: Config | None = None,
 ) -> Iterator[None]:
     """Weights created inside are born sharded, with the values that they would have had anyway.
 
     A model that has such weights is distributed. The arguments are those of `distribute`.
     """
-    opened = hooks.Scope(Distribution.parse(mesh, layouts, batch_axis, config))
+    opened = hooks.Scope(Distribution.parse(mesh, layouts, batch_axis, config, sequence_axis))
     with setting(hooks.open_scope, opened):
         yield
     if not opened.paths:

@@ -1,4 +1,4 @@
-"""Distribution: which layout each weight gets, and along which axis batches are split."""
+"""Distribution: which layout each weight gets, and along which axes batches are split."""
 
 import dataclasses
 import difflib
@@ -11,7 +11,7 @@ import keras
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import LayoutError, MeshError, suggestion
 from tf_dtensor_rewrite.keras.auto import Auto, Search
-from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
+from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
 from tf_dtensor_rewrite.search.candidates import checked_options
 from tf_dtensor_rewrite.search.uniform import spread
 
@@ -49,45 +49,59 @@ class Distribution:
     """How a model lies on a mesh.
 
     Attributes:
-        fsdp: Whether a matrix that no pattern matches is sharded over the batch axis.
+        fsdp: Whether a matrix that no pattern matches is sharded over the axes that split batches.
         search: If there is one, it lays out the weights that no pattern matches.
     """
 
     mesh: Mesh
     batch_axis: str | None
     config: Config
+    sequence_axis: str | None = None
     patterns: tuple[Pattern, ...] = ()
     fsdp: bool = False
     search: Search | None = None
 
     @staticmethod
-    def parse(mesh: Any, layouts: Any, batch_axis: Any, config: Config | None) -> "Distribution":
+    def parse(
+        mesh: Any, layouts: Any, batch_axis: Any, config: Config | None, sequence_axis: Any = None
+    ) -> "Distribution":
         """Checks the arguments of `distribute` and `scope`."""
         mesh = Mesh.convert(mesh)
-        if batch_axis is not None and batch_axis not in list(mesh.axes):
+        for name, axis in (("batch_axis", batch_axis), ("sequence_axis", sequence_axis)):
+            if axis is not None and axis not in list(mesh.axes):
+                raise LayoutError(
+                    f"{name} is {axis!r}, but the mesh has the axes {list(mesh.axes)}."
+                    f"{suggestion(str(axis), mesh.axes)}"
+                )
+        if batch_axis is not None and batch_axis == sequence_axis:
             raise LayoutError(
-                f"batch_axis is {batch_axis!r}, but the mesh has the axes {list(mesh.axes)}."
-                f"{suggestion(str(batch_axis), mesh.axes)}"
+                f"batch_axis and sequence_axis are both {batch_axis!r}, but an axis can split only "
+                "one dimension. Give the mesh an axis for each."
             )
-        replicated = Distribution(mesh, batch_axis, config or Config())
+        replicated = Distribution(mesh, batch_axis, config or Config(), sequence_axis)
         if isinstance(layouts, Mapping):
             _check_one_device_mesh(layouts)
             from_keras = isinstance(layouts, keras.distribution.LayoutMap)
             patterns = (_pattern(text, layouts[text], mesh, from_keras) for text in layouts)
             return dataclasses.replace(replicated, patterns=tuple(patterns))
         if layouts == "fsdp":
-            if batch_axis is None:
+            if not replicated.data_axes:
                 raise LayoutError('"fsdp" shards weights over the batch axis: pass batch_axis=...')
             return dataclasses.replace(replicated, fsdp=True)
         options = Auto() if layouts == "auto" else layouts
         if isinstance(options, Auto):
             checked_options(mesh, options.memory_limit, options.hardware)
-            pinned = Distribution.parse(mesh, options.pinned, batch_axis, config)
+            pinned = Distribution.parse(mesh, options.pinned, batch_axis, config, sequence_axis)
             return dataclasses.replace(pinned, search=Search(options))
         raise LayoutError(
             "layouts must be a mapping from a regex to specs, a keras.distribution.LayoutMap, "
             f'"fsdp" or "auto", not {layouts!r}.'
         )
+
+    @property
+    def data_axes(self) -> Axes:
+        """The axes along which devices see different data."""
+        return tuple(axis for axis in (self.batch_axis, self.sequence_axis) if axis)
 
     def pattern_for(self, path: str) -> Pattern | None:
         """The first pattern that matches a weight's path."""
@@ -100,18 +114,20 @@ class Distribution:
         if self.search and len(shape) >= 2:  # The search has not run yet, so save the most memory.
             return spread(shape, self.mesh, self.config)
         layout = Layout.replicated(self.mesh, len(shape))
-        if not (self.fsdp and self.batch_axis and len(shape) >= 2):
+        if not (self.fsdp and len(shape) >= 2):
             return layout
-        count = self.mesh.axes[self.batch_axis]
+        count = self.mesh.count(self.data_axes)
         padding = [max(-size % count / (size or 1), _HARMLESS_PADDING) for size in shape]
         dim = min(range(len(shape)), key=lambda d: (padding[d], -shape[d]))
-        return layout.with_dim(dim, (self.batch_axis,))
+        return layout.with_dim(dim, self.data_axes)
 
     def batch_layout(self, shape: Shape) -> Layout | None:
         """The layout of one tensor of a batch, or None if there is nothing to split."""
-        if self.batch_axis is None or not shape or (shape[0] or 0) < 2:
-            return None
-        return Layout.replicated(self.mesh, len(shape)).with_dim(0, (self.batch_axis,))
+        layout = Layout.replicated(self.mesh, len(shape))
+        for dim, (size, axis) in enumerate(zip(shape, (self.batch_axis, self.sequence_axis))):
+            if axis is not None and (size or 0) >= 2:
+                layout = layout.with_dim(dim, (axis,))
+        return layout if layout.axes else None
 
     def check_patterns(self, paths: Collection[str]) -> None:
         """Refuses a pattern that matches none of the weights.

@@ -13,6 +13,7 @@ function element(tag, properties, ...children) {
 const text = (tag, ...children) => element(tag, {}, ...children);
 const fromTemplate = (id) => document.getElementById(id).content.firstChild.cloneNode(true);
 const product = (numbers) => numbers.reduce((a, b) => a * b, 1);
+const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const counted = (number) => number.toLocaleString("en");
 
 function inBytes(count) {
@@ -108,22 +109,36 @@ function grid({ text: label, dims, names }, mesh) {
   return text("figure", text("b", label), corner, cells, caption);
 }
 
-function memory(points) {
+// The kinds of memory are stacked. The highest outline is drawn first, and the others cover it.
+function memory(points, kinds) {
   const peak = points.reduce((best, point) => (point[1] > best[1] ? point : best));
   const say = ([step, bytes, op]) => `${inBytes(bytes)} at op ${counted(step)}, ${op}`;
   const svg = fromTemplate("chart");
-  const steps = points.map(([, bytes], x) => `V${100 - (92 * bytes) / (peak[1] || 1)}H${x + 1}`);
   svg.setAttribute("viewBox", `0 0 ${points.length} 100`);
-  svg.firstChild.setAttribute("d", `M0 100${steps.join("")}V100`);
+  const areas = kinds.map((_, kind) => {
+    const upTo = points.map((point) => sum(point[3].slice(0, kind + 1)));
+    const steps = upTo.map((bytes, x) => `V${100 - (92 * bytes) / (peak[1] || 1)}H${x + 1}`);
+    const area = svg.firstChild.cloneNode();
+    area.setAttribute("d", `M0 100${steps.join("")}V100`);
+    area.setAttribute("class", `kind${kind}`);
+    return area;
+  });
+  svg.replaceChildren(...areas.reverse());
   const caption = text("p");
-  svg.onpointerleave = () => { caption.textContent = `Peak: ${say(peak)}`; };
+  const legend = element("p", { className: "legend" });
+  function show(point, prefix) {
+    caption.textContent = prefix + say(point);
+    legend.replaceChildren(...kinds.map((name, kind) =>
+      element("span", { className: `kind${kind}` }, `${name} ${inBytes(point[3][kind])}`)));
+  }
+  svg.onpointerleave = () => show(peak, "Peak: ");
   svg.onpointermove = (event) => {
     const { left, width } = svg.getBoundingClientRect();
     const point = points[Math.floor(((event.clientX - left) / width) * points.length)];
-    if (point) caption.textContent = say(point);
+    if (point) show(point, "");
   };
   svg.onpointerleave();
-  return [text("h2", "Memory over the step"), svg, caption];
+  return [text("h2", "Memory over the step"), svg, legend, caption];
 }
 
 function section(plan) {
@@ -137,7 +152,8 @@ function section(plan) {
     ...plan.caveats.map((caveat) => text("p", caveat)),
     text("h2", "Which device holds which block"),
     element("div", { className: "grids" }, ...grids),
-    ...memory(plan.memory),
+    ...memory(plan.memory, plan.kinds),
+    ...table("Recomputed", [...where, ["Type", "short"], ["FLOPs", counted]], plan.recomputed, 3),
     ...table("Collectives", [...where, ["Kind", "short"], ["Axes", "short"], ["Block", "short"],
       ["Runs", counted], ["Received", inBytes], ["Why", "long"]], plan.collectives, 6),
     ...table("Fallbacks", [...where, ["Type", "short"], ["Gathered", inBytes]], plan.fallbacks, 3),

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tf_dtensor_rewrite.cost.units import in_bytes, in_flops, layout_text, shape_text
 from tf_dtensor_rewrite.layouts import Layout, Mesh
-from tf_dtensor_rewrite.report.units import in_bytes, in_flops, layout_text, shape_text
 
 if TYPE_CHECKING:
     from tf_dtensor_rewrite.report.program import Program
@@ -78,6 +78,8 @@ def _plan(title: str, program: Program) -> dict[str, Any]:
             for c in program.collectives
         ],
         "fallbacks": [[f.source, f.origin.name, f.op, f.bytes] for f in program.fallbacks],
+        "recomputed": [[r.source, r.origin.name, r.origin.op, r.flops] for r in program.recomputed],
+        "kinds": list(program.memory_by_kind),
         "memory": _memory(program),
     }
 
@@ -106,8 +108,14 @@ def _grids(program: Program) -> list[dict[str, Any]]:
 
 
 def _memory(program: Program) -> list[list[Any]]:
-    """The step, the bytes and the op at the peak of each of a few hundred spans of the call."""
-    held, nodes = program.memory
+    """The step, the bytes, the op and the bytes by kind, at the peak of each of many spans."""
+    held, nodes = program.memory.bytes, program.memory.nodes
     spans = np.array_split(np.arange(len(held)), min(len(held), _MEMORY_POINTS))
     peaks = [int(span[held[span].argmax()]) for span in spans]
-    return [[step, held[step], str(nodes[step - 1].origin) if step else "start"] for step in peaks]
+    return [
+        [
+            *(step, held[step], str(nodes[step - 1].origin) if step else "start"),
+            [each[step] for each in program.memory_by_kind.values()],
+        ]
+        for step in peaks
+    ]

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.cost import memory
 from tf_dtensor_rewrite.cost.flops import flops
@@ -13,7 +15,7 @@ from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.graph.trips import trips
 from tf_dtensor_rewrite.layouts import Mesh, Shape
-from tf_dtensor_rewrite.report import page, records, text
+from tf_dtensor_rewrite.report import holdings, page, records, text
 from tf_dtensor_rewrite.report.records import Collective, Fallback, Placement
 from tf_dtensor_rewrite.tf_private import GraphDef
 
@@ -81,6 +83,16 @@ class Program:
     def memory(self) -> memory.Timeline:
         """What the fullest device holds over the call."""
         return memory.timeline(self.graph, self._devices)
+
+    @functools.cached_property
+    def memory_by_kind(self) -> dict[str, np.ndarray]:
+        """The same for "weights", "optimizer state", "inputs", "activations" and "buffers"."""
+        return holdings.memory_by_kind(self.graph, self.memory)
+
+    @functools.cached_property
+    def recomputed(self) -> list[holdings.Recomputed]:
+        """The ops that run a second time, so that their results need not be kept."""
+        return holdings.find_recomputed(self.graph)
 
     @functools.cached_property
     def caveats(self) -> list[str]:

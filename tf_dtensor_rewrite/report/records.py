@@ -6,12 +6,12 @@ import warnings
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import abstract
+from tf_dtensor_rewrite.cost.units import in_bytes
 from tf_dtensor_rewrite.graph import Graph, Origin, Value
 from tf_dtensor_rewrite.graph.trips import runs
 from tf_dtensor_rewrite.grappler_like.expand.ops import FALLBACK
 from tf_dtensor_rewrite.grappler_like.plan.divide_op import LARGE_GATHER
 from tf_dtensor_rewrite.layouts import Axes, Layout, Shape
-from tf_dtensor_rewrite.report.units import in_bytes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+from tf_dtensor_rewrite.cost.units import in_bytes, in_flops, layout_text, shape_text
 from tf_dtensor_rewrite.report.records import Collective, Fallback, Placement
-from tf_dtensor_rewrite.report.units import in_bytes, in_flops, layout_text, shape_text
 
 if TYPE_CHECKING:
     from tf_dtensor_rewrite.report.program import Program
@@ -28,7 +28,7 @@ def describe(program: Program) -> str:
         f"{in_flops(program.flops_per_device)}, peak memory "
         f"{in_bytes(program.peak_bytes_per_device)}"
     )
-    lines = [*map(str, program.meshes[:8]), totals, *program.caveats]
+    lines = [*map(str, program.meshes[:8]), totals, *_memory_lines(program), *program.caveats]
     for role, limit in (("input", 10), ("variable", 20), ("result", 4)):
         if placements := placed(role):
             rows = _placement_rows(placements, limit)
@@ -37,6 +37,20 @@ def describe(program: Program) -> str:
     lines += _section("Collectives", len(program.collectives), rows, 16)
     lines += _section("Fallbacks", len(program.fallbacks), _fallback_rows(program.fallbacks), 6)
     return "\n".join(lines)
+
+
+def _memory_lines(program: Program) -> list[str]:
+    step = program.memory.bytes.argmax()
+    held = [
+        f"{in_bytes(each[step])} {kind}"
+        for kind, each in program.memory_by_kind.items()
+        if each[step]
+    ]
+    lines = [f"At the peak: {', '.join(held)}"] if held else []
+    if repeated := program.recomputed:
+        total = sum(each.flops for each in repeated)
+        lines.append(f"Recomputed: {len(repeated):,} ops, {in_flops(total)}")
+    return lines
 
 
 def _placement_rows(placements: Sequence[Placement], limit: int) -> _Rows:

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.abstract import all_reduce
 from tf_dtensor_rewrite.graph import Builder, Node, Value
-from tf_dtensor_rewrite.rules.indexing import local_indices
+from tf_dtensor_rewrite.rules.indexing import BY_EXAMPLE, local_indices
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
 from tf_dtensor_rewrite.rules.site import Site, run_on_blocks
 from tf_dtensor_rewrite.targets.traits import traits_of
@@ -53,13 +53,14 @@ def _sparse_cross_entropy(site: Site) -> list[Value]:
     columns, is_here = local_indices(site, labels, "c", check=False)
     rows = b.Range(b.const(0, columns.dtype), b.cast(b.Size(labels), columns.dtype), 1)
     places = b.Pack([rows, b.SelectV2(is_here, columns, 0)], axis=1)
-    shifted = b.Sub(b.GatherNd(logits, places), b.Squeeze(largest, squeeze_dims=[1]))
+    by_row = {BY_EXAMPLE: True}  # This lets the rows be split in time.
+    shifted = b.Sub(b.GatherNd(logits, places, **by_row), b.Squeeze(largest, squeeze_dims=[1]))
     own = b.SelectV2(is_here, shifted, 0)
     total, picked = b.Unpack(all_reduce(b, b.Pack([b.Sum(exponentials, 1), own]), axes), num=2)
     total = b.AddV2(total, _check_labels(site, labels, total.dtype))
 
     shares = b.Mul(exponentials, b.ExpandDims(b.Reciprocal(total), 1))
-    gradient = b.TensorScatterAdd(shares, places, b.Neg(b.cast(is_here, total.dtype)))
+    gradient = b.TensorScatterAdd(shares, places, b.Neg(b.cast(is_here, total.dtype)), **by_row)
     return [b.cast(b.Sub(b.Log(total), picked), dtype), b.cast(gradient, dtype)]
 
 

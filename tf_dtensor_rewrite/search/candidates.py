@@ -20,12 +20,12 @@ from collections.abc import Collection, Mapping
 
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.cost.hardware import Hardware
+from tf_dtensor_rewrite.cost.units import in_bytes
 from tf_dtensor_rewrite.errors import LayoutError
 from tf_dtensor_rewrite.graph import Graph, Value
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.layouts import Layout, Mesh
-from tf_dtensor_rewrite.report.units import in_bytes
 from tf_dtensor_rewrite.search.judge import Judge, Verdict, with_layouts
 from tf_dtensor_rewrite.search.plan import Plan
 from tf_dtensor_rewrite.search.prices import Prices
@@ -59,8 +59,9 @@ def search(
         free: The index of each parameter whose layout is to be chosen, with that of the one
             whose layout it shares: mostly its own.
     """
-    limit, hardware = checked_options(mesh, memory_limit, hardware)
-    config = dataclasses.replace(config or Config(), after_pass=None)
+    config = config or Config()
+    limit, hardware = checked_options(mesh, memory_limit or config.memory_limit, hardware)
+    config = dataclasses.replace(config, after_pass=None)
     graph, free = _open_params(graph, free, mesh)
     params = {index: graph.params[index] for index in free.values()}
     judge = Judge(graph, mesh, limit, hardware, config, free, find_state(graph))

@@ -23,6 +23,8 @@ class Traits:
         integer_bytes: The size of the integers that collectives add best. A GPU keeps int32 in
             host memory, and a TPU has no 64-bit arithmetic.
         adds_bfloat16: Whether a collective can add bfloat16 values. On GPUs TensorFlow refuses to.
+        chunk_bytes: The size of the chunks in which large intermediates are made: on a CPU what
+            its cache holds, and on an accelerator enough to hide the cost of a loop's trip.
         collectives_for_one_call: The back end for a program that runs once, as an initializer
             does. On TPUs that is the host's, which saves a compilation.
     """
@@ -34,14 +36,20 @@ class Traits:
     has_slow_cross_entropy: bool = False
     integer_bytes: int = 4
     adds_bfloat16: bool = True
+    chunk_bytes: int = 1 << 20
     collectives_for_one_call: Collectives = "auto"
 
 
 _TRAITS = {
     "CPU": Traits(raises_on_bad_index=True, has_slow_cross_entropy=True),
-    "GPU": Traits(adds_bfloat16=False, batch_norm_saves_inverse=True, integer_bytes=8),
+    "GPU": Traits(
+        adds_bfloat16=False, batch_norm_saves_inverse=True, integer_bytes=8, chunk_bytes=1 << 26
+    ),
     "TPU": Traits(
-        clamps_bad_index=True, needs_static_shapes=True, collectives_for_one_call="local"
+        clamps_bad_index=True,
+        needs_static_shapes=True,
+        chunk_bytes=1 << 26,
+        collectives_for_one_call="local",
     ),
     "": Traits(),
 }

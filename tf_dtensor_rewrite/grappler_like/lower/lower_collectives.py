@@ -9,7 +9,7 @@ share one copy, and an op whose operands are the same on several devices runs on
 vector that is sharded over x, on a mesh of x=2 and y=2, then has the ports CPU:0 and CPU:2.
 
 A loop or a branch stays one node that spans the devices. With one such node for each device, the
-transfers inside it would hang.
+transfers inside it would hang. One that is marked as having none is copied like any other op.
 """
 
 import functools
@@ -25,7 +25,7 @@ from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
 from tf_dtensor_rewrite.collectives.routing import Piece, Routing, everything
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import BRANCHES
-from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX, EXCHANGE, Effect, effect
+from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX, EXCHANGE, ON_EACH_DEVICE, Effect, effect
 from tf_dtensor_rewrite.grappler_like.lower.control_flow_placement import (
     lacks_device,
     pin,
@@ -131,7 +131,7 @@ class _Unroller:
     def visit(self, node: Node) -> None:
         assert node.mesh is not None
         self.b.at(node)
-        if node.regions:
+        if node.regions and ON_EACH_DEVICE not in node.attrs:
             self.control_flow(node)
         elif node.op == EXCHANGE:
             self.copies[node.output] = self.exchange(node, Routing.of(node))
@@ -180,7 +180,11 @@ class _Unroller:
         elif _may_fold(node, inputs):
             return b.emit(node.op, inputs, node.attrs)
         outputs = [Value(v.dtype, v.shape, v.content, v.const) for v in node.outputs]
-        return b.add(node.op, inputs, node.attrs, outputs).outputs
+        copy = b.add(node.op, inputs, node.attrs, outputs, tuple(r.copy() for r in node.regions))
+        for each in Graph(nodes=[copy]).walk() if node.regions else ():
+            each.device = device
+            each.attrs = each.attrs | tf_private.RUN_ACROSS_DEVICES if each.regions else each.attrs
+        return outputs
 
     def collective(self, node: Node, mesh: Mesh) -> PerDevice:
         """Lowers a collective in each group, or once for groups that have the same operands."""
@@ -266,7 +270,7 @@ def _may_fold(node: Node, inputs: Sequence[Value]) -> bool:
     TensorFlow's private ops, whose names start with an underscore, cannot be run on their own.
     """
     is_known = bool(inputs) and all(value.const is not None for value in inputs)
-    return is_known and not node.once and not node.op.startswith("_")
+    return is_known and not (node.once or node.regions or node.op.startswith("_"))
 
 
 def _place_constants(graph: Graph) -> None:

@@ -17,7 +17,7 @@ from tf_dtensor_rewrite.collectives.routing import Routing
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.components import container_families
 from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS
-from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.graph.ops import ON_EACH_DEVICE, Effect, effect
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 from tf_dtensor_rewrite.layouts.devices import cluster_hosts, host_of, spans_processes
 
@@ -82,6 +82,9 @@ def _span(graph: Graph, data_reads: set[Node]) -> Graph:
         assert node.mesh is not None
         b.at(node)
         node.inputs = [agreed.get(value, value) for value in node.inputs]
+        if ON_EACH_DEVICE in node.attrs:
+            b.nodes.append(node)
+            continue
         node.regions = tuple(_span(region, data_reads) for region in node.regions)
         node.once |= node in data_reads
         if node.op in BRANCHES:

@@ -46,7 +46,8 @@ class _Request(NamedTuple):
 
 def add_requested_axes(graph: Graph, wanted: Sequence[Layout | None], cost: CostModel) -> None:
     """Adds to the layouts of the forward sweep, given those that are wanted of the results."""
-    _Backward(cost).sweep(graph, wanted)
+    backward = _Backward(cost)
+    backward.sweep(graph, wanted or [backward.like_parameter(graph, v) for v in graph.results])
 
 
 class _Backward:
@@ -70,6 +71,16 @@ class _Backward:
                 for value in node.outputs:
                     self._grant_requests(value)
                 self._request_operands(node)
+
+    def like_parameter(self, graph: Graph, result: Value) -> Layout | None:
+        """For a large result that is a sum over devices, the layout of the parameters of its shape.
+
+        It is most likely the gradient of one of them, and might not fit on a device whole.
+        """
+        if result.nbytes < _LARGE_BYTES or not self._comes_from_partial_sum(result):
+            return None
+        layouts = {param.layout for param in graph.params if param.shape == result.shape}
+        return layouts.pop() if len(layouts) == 1 else None
 
     def _grant_requests(self, value: Value) -> None:
         if value.is_handle or not (requests := self._requests.get(value)):

@@ -16,7 +16,8 @@ import tensorflow as tf
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ops import VIEWS
 
-_BROADCASTING = ("AddV2", "Sub", "Mul", "RealDiv", "Div", "DivNoNan", "Neg", "Cast")
+_BROADCASTING = """AddV2 Sub Mul RealDiv Div DivNoNan Neg Cast Minimum Maximum
+    Greater GreaterEqual Less LessEqual LogicalAnd LogicalNot LogicalOr""".split()
 _FLAGS = {"MatMul": ("transpose_a", "transpose_b"), "BatchMatMulV2": ("adj_x", "adj_y")}
 _EINSUM_DTYPES = (tf.float32, tf.float64, tf.bfloat16, tf.float16)
 
@@ -80,6 +81,33 @@ def _broadcast_later(b: Builder, node: Node) -> Value | None:
     return result if result.shape == node.output.shape else b.BroadcastTo(result, node.output.sizes)
 
 
+def _ones_as_fill(b: Builder, node: Node) -> Value | None:
+    """A mask that starts as `ones_like(scores)` then no longer seems to depend on the scores."""
+    dtype = node.output.dtype
+    is_plain = dtype.is_bool or dtype.is_floating or dtype.is_integer
+    return b.Fill(b.shape(node.output), b.const(1, dtype)) if is_plain else None
+
+
+def _count_by_range(b: Builder, node: Node) -> Value | None:
+    """The running sum of one integer is a range. Keras's attention layers number their rows so."""
+    (x, axis), item = node.inputs, _before_broadcast(node.inputs[0])
+    is_plain = x.dtype in (tf.int32, tf.int64) and not node.attrs["reverse"]
+    if not is_plain or item.size != 1 or item is x or not x.size or axis.const is None:
+        return None
+    if not -x.rank <= (dim := axis.const.item()) < x.rank:
+        return None
+    places = b.iota(x.sizes[dim], dim % x.rank, x.rank, x.dtype)
+    counts = places if node.attrs["exclusive"] else b.AddV2(places, 1)
+    return b.BroadcastTo(b.Mul(counts, item), x.sizes)
+
+
+def _select_by_small_mask(b: Builder, node: Node) -> Value | None:
+    mask, *choices = node.inputs
+    small = _before_broadcast(mask)
+    is_full = node.output.shape in (value.shape for value in choices)
+    return b.SelectV2(small, *choices) if small is not mask and is_full and mask.rank <= 5 else None
+
+
 def _reshape_once(b: Builder, node: Node) -> Value | None:
     inner = _maker(node.inputs[0], *VIEWS)
     return b.view(node.inputs[0], node.output.sizes) if inner else None
@@ -132,6 +160,9 @@ _REWRITES: dict[str, Callable[[Builder, Node], Value | None]] = {
     **dict.fromkeys([*_BROADCASTING, "AddN"], _broadcast_later),
     **dict.fromkeys(_FLAGS, _matmul),
     "Reshape": _reshape_once,
+    "OnesLike": _ones_as_fill,
+    "Cumsum": _count_by_range,
+    "SelectV2": _select_by_small_mask,
     "Sum": _sum_of_products,
     "Einsum": _operands_in_result_order,
 }

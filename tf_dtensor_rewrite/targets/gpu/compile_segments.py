@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.ir import CALLS
-from tf_dtensor_rewrite.graph.ops import PRODUCTS, VIEWS, Effect, effect
+from tf_dtensor_rewrite.graph.ops import PRODUCTS, RECOMPUTED, VIEWS, Effect, effect
 from tf_dtensor_rewrite.grappler_like.cluster.compile import compile_clusters
 from tf_dtensor_rewrite.grappler_like.cluster.levels import find_clusters
 from tf_dtensor_rewrite.targets.gpu.compilable import compiling_gpu
@@ -45,7 +45,9 @@ def _clusters(graph: Graph, gpus: Mapping[Node, str]) -> list[list[Node]]:
     # Ops that stay outside may split a segment into several clusters, so each has room for many.
     room = 2 * len(graph.nodes) + 2
     lowest = {node: room * segment for node, segment in segments(graph.nodes, gpus).items()}
-    clusters = find_clusters(graph.nodes, gpus, lowest=lowest, sinking=_updates(graph))
+    # Within one call, XLA would merge a recomputed op with the original, and keep its result.
+    kinds = {node: (gpu, RECOMPUTED in node.attrs) for node, gpu in gpus.items()}
+    clusters = find_clusters(graph.nodes, kinds, lowest=lowest, sinking=_updates(graph))
     clusters = list(map(_without_copies, clusters))
     return [cluster for cluster in clusters if not all(map(_is_trivial, cluster))]
 

@@ -1,4 +1,4 @@
-"""Writes quantities, types and layouts the same way in the text and on the page."""
+"""Writes quantities, types and layouts the same way in the plan, on its page and in errors."""
 
 from tf_dtensor_rewrite.layouts import Layout, Shape
 

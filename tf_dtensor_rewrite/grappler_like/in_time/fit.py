@@ -1,0 +1,90 @@
+"""Splits a per-device program in time, and recomputes, until it fits `Config.memory_limit`.
+
+Every program runs its largest chains in chunks. If that is not enough, ever more eager ways of
+chunking are tried, each with everything recomputed that can be. For the first that fits, bisection
+then finds how little has to be recomputed. A trial is measured as the plan will be: once scheduled.
+"""
+
+import collections
+import functools
+from collections.abc import Callable
+
+from tf_dtensor_rewrite.cost.memory import Timeline, timeline
+from tf_dtensor_rewrite.cost.totals import Devices
+from tf_dtensor_rewrite.cost.units import in_bytes
+from tf_dtensor_rewrite.errors import MemoryLimitError
+from tf_dtensor_rewrite.graph import Graph
+from tf_dtensor_rewrite.grappler_like.in_time.chunk_chains import Chunking, chunk_chains
+from tf_dtensor_rewrite.grappler_like.in_time.recompute import recompute
+from tf_dtensor_rewrite.rules.random_blocks import open_random_blocks
+from tf_dtensor_rewrite.targets.traits import traits_of
+
+_BISECTIONS = 5
+
+_CHUNKS_IN_LIMIT = 64
+"""Under a tight limit, a chunk is no more than one part in this many of it."""
+
+_LISTED_TENSORS = 5
+
+
+def fit_memory(program: Graph, limit: float | None, schedule: Callable[[Graph], Graph]) -> Graph:
+    """The program to be scheduled.
+
+    Args:
+        schedule: Runs the passes that follow this one, on a graph that it may change.
+
+    Raises:
+        MemoryLimitError: If nothing makes it fit.
+    """
+    usual = Chunking(max((traits_of(mesh).chunk_bytes for mesh in program.meshes()), default=1))
+    if limit is None:
+        return open_random_blocks(chunk_chains(program, usual))
+
+    @functools.cache
+    def chunked(chunking: Chunking) -> Graph:
+        return open_random_blocks(chunk_chains(program.copy(), chunking))
+
+    def measure(chunking: Chunking, share: float) -> Timeline:
+        trial = schedule(recompute(chunked(chunking).copy(), share))
+        return timeline(trial, Devices(trial.meshes()))
+
+    least = measure(usual, 0)
+    if least.bytes.max() <= limit:
+        return chunked(usual)
+    small = max(1, min(usual.chunk_bytes, int(limit / _CHUNKS_IN_LIMIT)))
+    for chunking in (Chunking(small), Chunking(small, ratio=1.5)):
+        if (found := measure(chunking, 1)).bytes.max() > limit:
+            least = min(least, found, key=lambda each: each.bytes.max())
+            continue
+        if chunking != usual and measure(chunking, 0).bytes.max() <= limit:
+            return chunked(chunking)
+        too_little, enough = 0.0, 1.0
+        for _ in range(_BISECTIONS):
+            share = (too_little + enough) / 2
+            fits = measure(chunking, share).bytes.max() <= limit
+            too_little, enough = (too_little, share) if fits else (share, enough)
+        return recompute(chunked(chunking), enough)
+    raise _refusal(limit, least)
+
+
+def _refusal(limit: float, least: Timeline) -> MemoryLimitError:
+    """Says what the smallest plan holds at its peak. Tensors of one type share a line."""
+    groups = collections.defaultdict(list)
+    for buffer in least.at_peak():
+        value = buffer.value
+        groups[value.node is None, value.content or value.dtype, value.shape].append(buffer)
+    sizes = {key: sum(buffer.bytes for buffer in group) for key, group in groups.items()}
+    lines = []
+    for key in sorted(groups, key=lambda key: -sizes[key])[:_LISTED_TENSORS]:
+        (_, dtype, shape), first = key, groups[key][0].value
+        source = str(first.node.origin) if first.node else repr(first.name)
+        tensors = f"{len(groups[key])} x {dtype.name}{list(shape or ())}"
+        lines.append(f"  {in_bytes(sizes[key])} in {tensors}, such as {source}")
+    peak = int(least.bytes.max())
+    return MemoryLimitError(
+        f"The function does not fit the memory limit of {limit:.0f} bytes ({in_bytes(limit)}) a "
+        f"device. The least memory found is {peak} bytes ({in_bytes(peak)}). Raise the limit, shard "
+        "over more devices, or use a smaller batch. The largest tensors on a device are:\n"
+        + "\n".join(lines),
+        peak,
+    )
