@@ -47,7 +47,7 @@ class SetUp:
 SET_UPS = {
     "8b": SetUp(LLAMA_8B, {"data": 8}, 16, 8192, 77.0),
     "8b_32k": SetUp(LLAMA_8B, {"data": 8}, 8, 32768, 83.9),
-    "8b_256k": SetUp(LLAMA_8B, {"data": 1, "sequence": 8}, 1, 262144, 84.5),
+    "8b_256k": SetUp(LLAMA_8B, {"sequence": 8}, 1, 262144, 84.5),
     "70b": SetUp(LLAMA_70B, {"data": 32, "tensor": 8}, 512, 8192, 67.6, FSDP_AND_TENSOR),
 }
 
@@ -57,7 +57,7 @@ def plan(set_up: SetUp, config: dr.Config) -> dr.Program:
     with dr.keras.scope(
         dr.Mesh.abstract(set_up.axes),
         set_up.layouts,
-        batch_axis="data",
+        batch_axis="data" if "data" in set_up.axes else None,
         sequence_axis="sequence" if "sequence" in set_up.axes else None,
         config=config,
     ):

@@ -137,7 +137,7 @@ def test_keys_and_values_of_a_sharded_sequence_arrive_a_few_heads_at_a_time(conf
     x = T((1, 8, 256, 4), "--x-")
     program = compare(then_projected(by_matmul), x, x, x, config=config, out="--x-,--x-,--x-")
     assert set(kinds(program)) == {"all_gather", "reduce_scatter"}
-    assert max(np.prod(each.shape) for each in program.collectives) <= 256 * 4
+    assert max(np.prod(each.shape) for each in program.collectives) < 8 * 256 * 4
 
 
 def test_a_million_tokens_are_planned_in_a_few_gigabytes():

@@ -46,10 +46,12 @@ class Chunking:
     Attributes:
         chunk_bytes: The size to which the largest value of a chain is cut, if its operands allow.
         ratio: By how much a chain's intermediates must exceed its operands and results.
+        rereads: How many times as large as a chunk a value may be that every chunk reads whole.
     """
 
     chunk_bytes: int
     ratio: float = 4
+    rereads: int = 1
 
 
 def chunk_chains(graph: Graph, chunking: Chunking) -> Graph:
@@ -89,11 +91,14 @@ def _attempt(
     chunking: Chunking,
 ) -> tuple[Graph, list[Value], list[Value]] | None:
     """The chain in chunks, with the values that it reads and replaces. None if no factor splits."""
-    gathers = [path for v in operands_of(chain.nodes) if (path := _from_gather(v))]
-    scatters = {v: _to_scatter(v, users) for v in chain.results if v not in graph.results}
+    ends = [*operands_of(chain.nodes), *chain.results]
+    least = max(chunking.chunk_bytes, max(value.nbytes for value in ends) // _FEWEST_CHUNKS)
+    gathers = [_from_gather(value) for value in operands_of(chain.nodes) if value.nbytes >= least]
+    large = [value for value in chain.results if value.nbytes >= least]
+    scatters = {value: _to_scatter(value, users) for value in large if value not in graph.results}
     moves = [node for path in (*gathers, *scatters.values()) for node in path]
     variants = [(chain.nodes, chain.results, False)]
-    if any(node.output.nbytes > chunking.chunk_bytes for node in moves):
+    if moves:
         nodes = sorted({*chain.nodes, *moves}, key=places.__getitem__)
         results = [path[-1].output if (path := scatters.get(v)) else v for v in chain.results]
         variants.insert(0, (nodes, results, True))
@@ -166,6 +171,7 @@ def _splits(graph: Graph, chunking: Chunking, required: Sequence[Node]) -> Itera
     """The ways to split a graph along a dimension of its largest value, from the cheapest."""
     largest = _largest(graph)
     nbytes = max(value.nbytes for node in graph.nodes for value in node.outputs)
+    too_large = max(largest.size, *(2 * value.size for value in graph.results))
     options = []
     for dim in range(largest.rank):
         factor = follow_factor(graph, {largest: dim})
@@ -174,13 +180,13 @@ def _splits(graph: Graph, chunking: Chunking, required: Sequence[Node]) -> Itera
             unsplit = max((value.size for value, place in ports if place is None), default=1)
             wanted = -(-nbytes // chunking.chunk_bytes)
             if not required:  # Otherwise the point is to hold few of the gathered values.
-                wanted = min(wanted, largest.size // unsplit)
+                wanted = min(wanted, chunking.rereads * largest.size // unsplit)
             options.append((unsplit, dim, factor, _even_count(factor, wanted)))
     for _, _, factor, count in sorted(options, key=lambda option: option[:2]):
         if count > 1 and (found := split(graph, factor, count)):
             combined = found.after.params[len(graph.params) :]
             made = [value for node in found.after.nodes for value in node.outputs]
-            if all(value.size < largest.size for value in (*combined, *made)):
+            if all(value.size < too_large for value in (*combined, *made)):
                 yield found
 
 

@@ -52,7 +52,7 @@ def fit_memory(program: Graph, limit: float | None, schedule: Callable[[Graph], 
     if least.bytes.max() <= limit:
         return chunked(usual)
     small = max(1, min(usual.chunk_bytes, int(limit / _CHUNKS_IN_LIMIT)))
-    for chunking in (Chunking(small), Chunking(small, ratio=1.5)):
+    for chunking in (Chunking(small), Chunking(small, ratio=1.5, rereads=8)):
         if (found := measure(chunking, 1)).bytes.max() > limit:
             least = min(least, found, key=lambda each: each.bytes.max())
             continue

@@ -29,6 +29,7 @@ from tf_dtensor_rewrite.grappler_like.plan.assignment import (
 from tf_dtensor_rewrite.grappler_like.plan.conflicts import Conflicts
 from tf_dtensor_rewrite.grappler_like.plan.container_layouts import ContainerLayouts
 from tf_dtensor_rewrite.grappler_like.plan.decisions import Decision, Decisions
+from tf_dtensor_rewrite.grappler_like.plan.given_up_axes import GivenUpAxes
 from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted, merged
 from tf_dtensor_rewrite.grappler_like.plan.requests import add_requested_axes
 from tf_dtensor_rewrite.grappler_like.plan.shared_reshards import add_shared_reshards
@@ -69,6 +70,7 @@ class _Forward:
     cost: CostModel
     conflicts: Conflicts
     decisions: Mapping[Node, Decision]
+    given_up: GivenUpAxes = dataclasses.field(default_factory=GivenUpAxes)
 
     def sweep(self, graph: Graph) -> None:
         for node in graph.nodes:
@@ -82,6 +84,7 @@ class _Forward:
                 self.containers.forward(node)
             else:
                 inherit_layouts(node, self.cost, self.conflicts)
+                self.given_up.follow(node)
             if node in self.decisions and node.op not in LOOPS:
                 _take_decided(node.outputs, self.decisions[node].results)
 

@@ -25,6 +25,7 @@ from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.containers import is_container_op
 from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS
+from tf_dtensor_rewrite.graph.ops import VIEWS
 from tf_dtensor_rewrite.grappler_like.plan.assignment import (
     Port,
     applicable_rule,
@@ -37,6 +38,7 @@ from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.rules.notation import Factors
 
 _LARGE_BYTES = 1 << 20
+_MOVES = VIEWS | {"StridedSlice", "Transpose"}
 
 
 class _Request(NamedTuple):
@@ -118,7 +120,7 @@ class _Backward:
             return False
         operands = tuple([Port.of(value, value.layout) for value in node.inputs])
         results = tuple([Port.of(value, value.layout) for value in node.outputs])
-        if _is_elementwise(node, found[1]):
+        if _is_elementwise(node, found[1]) or _moves_generated_value(node):
             # Pass on what is wanted of the result. An op further up may make it so for nothing.
             operands = tuple([port._replace(layout=None) for port in operands])
         if (choice := choose(found[1], node.mesh, operands, results, self._cost)) is None:
@@ -184,6 +186,12 @@ def _is_elementwise(node: Node, factors: Factors) -> bool:
     return is_plain and factors.results[0] in factors.operands and not factors.reduced[0]
 
 
+def _moves_generated_value(node: Node) -> bool:
+    """Whether an op only rearranges a large mask, or the like, as `mask[:, None]` does."""
+    is_alike = len(node.outputs) == 1 and [v.size for v in node.inputs[:1]] == [node.output.size]
+    return is_alike and node.op in _MOVES and _is_large_and_generated(node.inputs[0])
+
+
 def _all_divide_alike(requests: Sequence[_Request]) -> bool:
     return len({frozenset(request.layout.axes) for request in requests}) == 1
 
@@ -191,7 +199,8 @@ def _all_divide_alike(requests: Sequence[_Request]) -> bool:
 def _is_large_and_generated(value: Value) -> bool:
     """Whether a large value follows item by item from an op whose operands are all small."""
     while value.node and value.nbytes >= _LARGE_BYTES and applicable_rule(value.node):
-        large = {operand for operand in value.node.inputs if operand.nbytes >= _LARGE_BYTES}
+        least = max(_LARGE_BYTES, value.nbytes // 1024)  # A long vector is small beside its square.
+        large = {operand for operand in value.node.inputs if operand.nbytes >= least}
         if len(large) != 1:
             return not large
         value = large.pop()
