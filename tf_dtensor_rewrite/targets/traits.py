@@ -23,8 +23,8 @@ class Traits:
         integer_bytes: The size of the integers that collectives add best. A GPU keeps int32 in
             host memory, and a TPU has no 64-bit arithmetic.
         adds_bfloat16: Whether a collective can add bfloat16 values. On GPUs TensorFlow refuses to.
-        chunk_bytes: The size of the chunks in which large intermediates are made: on a CPU what
-            its cache holds, and on an accelerator enough to hide the cost of a loop's trip.
+        chunk_bytes: The size of the chunks in which large intermediates are made: enough to hide
+            the cost of starting an op, and on a CPU little enough to stay in its last cache.
         collectives_for_one_call: The back end for a program that runs once, as an initializer
             does. On TPUs that is the host's, which saves a compilation.
     """
@@ -36,7 +36,7 @@ class Traits:
     has_slow_cross_entropy: bool = False
     integer_bytes: int = 4
     adds_bfloat16: bool = True
-    chunk_bytes: int = 1 << 20
+    chunk_bytes: int = 1 << 22
     collectives_for_one_call: Collectives = "auto"
 
 

@@ -40,6 +40,9 @@ from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 _WIDTHS = 4
 """The copies of a chunk's ops. With four, causal attention does 5/8 of the work."""
 
+_GROUPS = 16
+"""Columns are judged in this many groups of neighbours, which takes one pass over the mask."""
+
 _UNDERFLOW = 800.0
 """The exponential of anything below the negative of this is zero, even in float64."""
 
@@ -73,7 +76,7 @@ def _needed_columns(b: Builder, logits: Value, columns: Columns, costly: Set[Nod
     bias, deviation = _bias_and_deviation(b, logits, bounds, costly)
     if bias.sizes[-1:] != logits.sizes[-1:]:
         return None
-    bias = b.cast(bias, tf.float32)
+    bias = b.cast(_largest_by_group(b, bias), tf.float32)
     top = b.Max(bias, -1, keep_dims=True)
     gap = b.AddV2(b.Mul(deviation, 2 * (1 + _ROUNDING)), _UNDERFLOW)
     for multiplier in columns.multipliers:  # One that is not finite makes the gap NaN.
@@ -81,6 +84,22 @@ def _needed_columns(b: Builder, logits: Value, columns: Columns, costly: Set[Nod
     floor = b.Sub(b.Sub(top, b.Mul(b.Abs(top), _ROUNDING)), gap)
     floor = b.SelectV2(b.Any(b.IsNan(bias), -1, keep_dims=True), np.nan, floor)
     return b.LogicalNot(b.Less(bias, floor))
+
+
+def _largest_by_group(b: Builder, bias: Value) -> Value:
+    """Each row's largest bias in each group of columns, or NaN if the group holds one."""
+    *rows, width = bias.sizes
+    size = _group_size(width)
+    shape, margins = [*rows, -(-width // size), size], [[0, 0]] * len(rows) + [[0, -width % size]]
+    if bias.const is not None:
+        groups = np.pad(bias.const.astype(np.float32), margins, "edge").reshape(shape)
+        return b.const(groups.max(axis=-1))
+    groups = b.reshape(b.PadV2(bias, margins, -np.inf) if width % size else bias, shape)
+    return b.SelectV2(b.IsNan(b.Sum(groups, -1)), np.nan, b.Max(groups, -1))
+
+
+def _group_size(width: int) -> int:
+    return -(-width // _GROUPS)
 
 
 def _bias_and_deviation(
@@ -117,13 +136,14 @@ def skip_masked(chunk: Graph) -> Graph:
     following = from_products(chunk) - inside
     later = [node for node in chunk.nodes if node in following]
     b = Builder([n for n in chunk.nodes if n not in inside and n not in later]).at(softmax)
-    is_needed = b.Any(b.reshape(is_needed, [is_needed.size // width, width]), 0)
-    first = b.Min(b.SelectV2(is_needed, b.iota(width), width), 0)
-    last = b.Max(b.SelectV2(is_needed, b.iota(width), 0), 0)
+    size = _group_size(width)
+    starts, others = np.arange(0, width, size, np.int32), list(range(is_needed.rank))
+    first = b.Min(b.SelectV2(is_needed, starts, width), others)
+    last = b.Max(b.SelectV2(is_needed, np.minimum(starts + size, width) - 1, 0), others)
 
     operands = [first, *operands_of(columns.nodes)]
     results = [v for v in operands_of(later, chunk.results) if v.node in inside]
-    step = -(-width // _WIDTHS)
+    step = size * _GROUPS // _WIDTHS
     widths = [*range(step, width, step), width]
     branches = tuple(_on_columns(b, columns, operands, results, each, width) for each in widths)
     attrs = defaults("Case") | {ON_EACH_DEVICE: True}
