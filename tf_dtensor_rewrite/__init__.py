@@ -5,7 +5,7 @@ from types import ModuleType
 
 from tf_dtensor_rewrite import grappler_like
 from tf_dtensor_rewrite.config import Config
-from tf_dtensor_rewrite.errors import LayoutError, MeshError, UnsupportedError
+from tf_dtensor_rewrite.errors import LayoutError, MemoryLimitError, MeshError, UnsupportedError
 from tf_dtensor_rewrite.layouts import Layout, Mesh, configure_cpu_devices
 from tf_dtensor_rewrite.report import Program
 from tf_dtensor_rewrite.rules import Rule, register_rule
@@ -25,6 +25,7 @@ __all__ = [
     "Hardware",
     "Layout",
     "LayoutError",
+    "MemoryLimitError",
     "Mesh",
     "MeshError",
     "Mismatch",

@@ -20,7 +20,7 @@ class UnsupportedError(_Refusal):
     """The program holds something that cannot be partitioned."""
 
 
-class MemoryLimitError(_Refusal):
+class MemoryLimitError(LayoutError):
     """No plan fits `Config.memory_limit`.
 
     Attributes:

@@ -36,7 +36,8 @@ def auto_layouts(
     Args:
         fn: Whatever `dr.function` takes or returns. It is traced, not run.
         args: Nests of tensors, arrays, tf.TensorSpecs and variables.
-        memory_limit: The most that `Program.peak_bytes_per_device` may be.
+        memory_limit: The most that `Program.peak_bytes_per_device` may be. To let the search
+            recompute in order to meet it, give it in the config instead.
         hardware: The rates by which time is estimated.
         config: The one with which the function will be partitioned.
 

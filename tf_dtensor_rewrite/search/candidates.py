@@ -11,6 +11,7 @@ For example, take a training step of `tanh(x @ w1) @ w2` with a batch of 8, a wi
 The solver sees that if the axis goes to the hidden factor in all five products, the only move that
 costs anything is the sum of the second product, at 48 KiB. That is Megatron's plan, and it wins.
 If it did not fit, memory would get a price, which bisection raises until a plan does.
+With `Config.memory_limit`, the fastest plans that were too large are also tried with recomputation.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ from collections.abc import Collection, Mapping
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.cost.hardware import Hardware
 from tf_dtensor_rewrite.cost.units import in_bytes
-from tf_dtensor_rewrite.errors import LayoutError
+from tf_dtensor_rewrite.errors import LayoutError, MemoryLimitError
 from tf_dtensor_rewrite.graph import Graph, Value
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
@@ -39,6 +40,8 @@ _PRICE_RANGE = (-3.0, 3.0)
 """Powers of ten: how many times the step's own time the whole memory limit may be worth."""
 
 _BISECTIONS = 4
+
+_FITTED_CANDIDATES = 3
 
 _SMALL_GRAPH = 2000
 """Up to this many ops, lowering is so quick that every variant is tried."""
@@ -60,8 +63,9 @@ def search(
             whose layout it shares: mostly its own.
     """
     config = config or Config()
-    limit, hardware = checked_options(mesh, memory_limit or config.memory_limit, hardware)
-    config = dataclasses.replace(config, after_pass=None)
+    limit, hardware = checked_options(mesh, memory_limit, hardware)
+    may_recompute, limit = config.memory_limit is not None, min(limit, config.memory_limit or limit)
+    config = dataclasses.replace(config, after_pass=None, memory_limit=None)
     graph, free = _open_params(graph, free, mesh)
     params = {index: graph.params[index] for index in free.values()}
     judge = Judge(graph, mesh, limit, hardware, config, free, find_state(graph))
@@ -78,6 +82,8 @@ def search(
         )
     elif judge.best[0].solution:  # The same layouts may do as well without its decisions.
         judge.consider_layouts(judge.best[0].layouts)
+    if may_recompute:
+        judge.reconsider_in_time(_FITTED_CANDIDATES)
     return _plan(judge)
 
 
@@ -152,11 +158,13 @@ def _plan(judge: Judge) -> Plan:
         raise judge.refusal
     verdict, program = judge.best
     if not judge.fits(verdict):
-        raise LayoutError(
+        least = int(min(verdict.peak_bytes, judge.least_bytes))
+        raise MemoryLimitError(
             f"No layouts were found that meet the memory limit of {judge.memory_limit:.0f} bytes a "
-            f"device on {judge.mesh}. The least memory found is {verdict.peak_bytes} bytes "
-            f"({in_bytes(verdict.peak_bytes)}). Raise the limit, use more devices or a smaller "
-            "batch, or pin fewer layouts."
+            f"device on {judge.mesh}. The least memory found is {least} bytes "
+            f"({in_bytes(least)}). Raise the limit, use more devices or a smaller "
+            "batch, or pin fewer layouts.",
+            least,
         )
     plan = Plan(judge.mesh, program, verdict.seconds)
     if verdict.solution is None:

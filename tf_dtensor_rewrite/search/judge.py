@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Mapping
 
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.cost.hardware import Hardware
-from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError
+from tf_dtensor_rewrite.errors import LayoutError, MemoryLimitError, UnsupportedError
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.exporter import export_graph
 from tf_dtensor_rewrite.grappler_like import pipeline
@@ -45,6 +46,7 @@ class Judge:
         verdicts: All so far, with None for candidates that the pipeline refused.
         best: The fastest plan that fits, or failing that the smallest.
         best_portable: The same among the plans that follow from their layouts alone.
+        least_bytes: The least memory found for a candidate that recomputing could not make fit.
     """
 
     graph: Graph
@@ -58,6 +60,7 @@ class Judge:
     best: tuple[Verdict, Program] | None = None
     best_portable: tuple[Verdict, Program] | None = None
     refusal: ValueError | None = None
+    least_bytes: float = math.inf
 
     def consider_layouts(self, layouts: Mapping[int, Layout]) -> Verdict | None:
         """Judges what propagation makes of the parameters' layouts.
@@ -79,6 +82,21 @@ class Judge:
             self.verdicts[solution.decisions] = self._judge(layouts, solution)
         return self.verdicts[solution.decisions]
 
+    def reconsider_in_time(self, count: int) -> None:
+        """Judges some candidates that are too large again, now split in time and recomputed.
+
+        Those are the fastest, and the smallest of each kind: with and without the solver.
+        """
+        too_large = [each for each in self.verdicts.values() if each and not self.fits(each)]
+        by_size = sorted(too_large, key=lambda each: -each.peak_bytes)
+        smallest = {each.solution is None: each for each in by_size}
+        fastest = sorted(too_large, key=lambda each: each.seconds)[:count]
+        self.config = dataclasses.replace(self.config, memory_limit=self.memory_limit)
+        for verdict in {id(each): each for each in (*fastest, *smallest.values())}.values():
+            best = self.best_portable if verdict.solution is None else self.best
+            if not (best and self.fits(best[0]) and best[0].seconds <= verdict.seconds):
+                self._judge(verdict.layouts, verdict.solution)
+
     def fits(self, verdict: Verdict | None) -> bool:
         return verdict is not None and verdict.peak_bytes <= self.memory_limit
 
@@ -99,6 +117,9 @@ class Judge:
         shapes = [value.shape for value in graph.params + graph.results]
         try:
             graph = pipeline.partition(graph, self.mesh, self.config)
+        except MemoryLimitError as error:
+            self.least_bytes = min(self.least_bytes, error.least_bytes)
+            return None
         except (LayoutError, UnsupportedError) as error:
             self.refusal = self.refusal or error
             return None

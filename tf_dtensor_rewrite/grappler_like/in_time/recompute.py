@@ -41,13 +41,18 @@ def recompute(graph: Graph, share: float) -> Graph:
     for node in graph.nodes:
         for region in () if ON_EACH_DEVICE in node.attrs else node.regions:
             recompute(region, share)
-    if not share or not (forward := _Forward(graph)).saved:
-        return graph
-    options = forward.options()
-    taken = options[: round(share * len(options))]
-    repeatable = forward.worth_repeating({each for each in taken if isinstance(each, Node)})
-    _Rewrite(repeatable, {each for each in taken if isinstance(each, Value)}).apply(forward)
-    return prune(graph)
+    done: set[Node] = set()  # A step may have several forward and backward passes, as a GAN's has.
+    while share and graph.nodes and (forward := _Forward(graph)).saved:
+        turn = graph.nodes[forward.turn]
+        if turn in done:
+            break
+        others = set(graph.nodes).difference(forward.span())
+        options = forward.options()
+        taken = options[: round(share * len(options))]
+        repeatable = forward.worth_repeating({each for each in taken if isinstance(each, Node)})
+        _Rewrite(repeatable, {each for each in taken if isinstance(each, Value)}).apply(forward)
+        done.update(set(prune(graph).nodes) - others)
+    return graph
 
 
 class _Forward:
@@ -103,6 +108,11 @@ class _Forward:
                 changes[first] += value.nbytes
                 changes[last + 1] -= value.nbytes
         return list(itertools.accumulate(changes))
+
+    def span(self) -> list[Node]:
+        """The ops from the first that reads a saved value to the last."""
+        places = [place for value in self.saved for place in self._reads[value]]
+        return self.graph.nodes[min(*places, self.turn) : max(places) + 1]
 
     def options(self) -> list[Node | Value]:
         """The ops that could be repeated and the values that could be sharded, cheapest first."""

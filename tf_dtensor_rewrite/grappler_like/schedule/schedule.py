@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.grappler_like.expand.spmd_program import SpmdProgram
+from tf_dtensor_rewrite.grappler_like.schedule.hold_back import hold_back
 from tf_dtensor_rewrite.grappler_like.schedule.limit_gradients import limit_gradients
 from tf_dtensor_rewrite.grappler_like.schedule.order_ops import OpOrder
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
@@ -37,9 +38,11 @@ def schedule(program: SpmdProgram, target: Target) -> Schedule:
         for region in node.regions:
             schedule(SpmdProgram(region), target)
     if not program.collectives:
+        hold_back(graph.nodes)
         return Schedule(graph, {}, program.effects)
     order = OpOrder(program, target.shares_memory)
     limit_gradients(order.nodes, order.dependencies.gradient_makers, order.gathers)
+    hold_back(order.nodes)
     graph.nodes = order.nodes
     return verify_schedule(
         Schedule(prune(graph) if order.buckets else graph, order.buckets, program.effects)
