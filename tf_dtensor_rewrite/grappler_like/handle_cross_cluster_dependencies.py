@@ -16,8 +16,8 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES, NATIVE, pinned_layout
 from tf_dtensor_rewrite.graph.ops import effect
-from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
-from tf_dtensor_rewrite.layouts import Layout, Mesh
+from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes, is_handover
+from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
 
 
 def handle_cross_cluster_dependencies(
@@ -59,6 +59,11 @@ def _send_whole_tensors(graph: Graph) -> Graph:
 def _separate(graph: Graph, whole_tensors: bool) -> Graph:
     brought: dict[tuple[Value, Mesh], Value] = {}
     maybe_unused: set[Node] = set()
+    batch_axes: dict[tuple[Mesh, Shape], Axes] = {}  # By a handover's mesh and first dimension.
+
+    def layout_on(mesh: Mesh, value: Value) -> Layout:
+        layout, axes = Layout.replicated(mesh, value.rank), batch_axes.get((mesh, value.sizes[:1]))
+        return layout.with_dim(0, axes) if axes else layout
 
     def bring(b: Builder, value: Value, layout: Layout) -> Value:
         if constant := _constant_behind(value):
@@ -72,6 +77,8 @@ def _separate(graph: Graph, whole_tensors: bool) -> Graph:
         assert node.mesh is not None
         for region in node.regions:
             _separate(region, whole_tensors)
+        if is_handover(node):
+            batch_axes[node.mesh, node.output.sizes[:1]] = _target_layout(node).dims[0]
         if node.op == "IdentityN" and len(set(map(_mesh_of, node.inputs))) > 1:
             ports = [_port_apart(b, value) for value in node.inputs]  # As tf.custom_gradient makes.
             maybe_unused.update(b.nodes[-len(ports) :])
@@ -84,10 +91,10 @@ def _separate(graph: Graph, whole_tensors: bool) -> Graph:
         elif _is_copy(node):
             _check_shape_is_known(b, node.inputs[0])
         elif node.op not in ANNOTATIONS and not node.regions:
-            for index, value in enumerate(node.inputs):  # A free value may serve several meshes.
+            for index, value in enumerate(node.inputs):  # A free or small value may cross.
                 if _mesh_of(value) not in (None, node.mesh) and not value.is_handle:
                     if (key := (value, node.mesh)) not in brought:
-                        brought[key] = bring(b, value, Layout.replicated(node.mesh, value.rank))
+                        brought[key] = bring(b, value, layout_on(node.mesh, value))
                     node.inputs[index] = brought[key]
         return None
 

@@ -1,10 +1,22 @@
-"""Puts every op on a mesh, and refuses a value that crosses meshes without a copy.
+"""Puts every op on a mesh, and refuses a large value that crosses meshes without a copy.
 
 An op runs where its operands lie. What depends on no sharded value (a constant, a plain argument,
 a plain variable) is free: it goes to the mesh of its first user, and any other mesh may read it.
+
+A small value, such as a norm or a loss scale, goes wherever it is needed:
+
+    n = Sum(Square(g)) on A;  m = Sum(Square(h)) on B
+    total = AddV2(n, m)       on A, with its first operand
+    Mul(h, total)             on B, with its large operand
+    Fill([64, 64], total)     free, since it is large only from here on
+
+A front end that places the layers of a model by itself copies their inputs under the name scope
+HANDOVER. Then any value may cross: an op whose operands lie apart runs on the mesh that was last
+handed over to, or in the backward pass, handed back to.
 """
 
 import itertools
+import re
 from collections.abc import Iterable
 
 from tf_dtensor_rewrite.errors import MeshError
@@ -16,11 +28,16 @@ from tf_dtensor_rewrite.layouts import Layout, Mesh
 
 _Meshes = dict[Value, Mesh]
 
+SMALL = 8
+"""A value of at most this many items crosses from one mesh to another without `copy_to_mesh`."""
+
+HANDOVER = "handover"
+
 
 def assign_meshes(graph: Graph, default: Mesh | None = None) -> Graph:
     """Sets each node's mesh, and gives each value that has no layout the replicated one."""
     bound = {value: value.layout.mesh for value in graph.params if value.layout}
-    _bind(graph, bound)
+    preferred = _bind(graph, bound)
     if (default := default or next(iter(bound.values()), None)) is None:
         raise MeshError(
             "The function has no mesh: none of its arguments or variables is sharded. Pass a "
@@ -31,12 +48,18 @@ def assign_meshes(graph: Graph, default: Mesh | None = None) -> Graph:
     graph.results = [v if v.node or v.layout else b.Identity(v) for v in graph.results]
     if len({default, *bound.values()}) > 1:
         bound = _variant_meshes(graph, bound, default) | bound
-    _settle(graph, bound, default, {})
+    _settle(graph, bound, default, preferred)
     return graph
 
 
-def _bind(graph: Graph, bound: _Meshes) -> None:
-    """Follows the meshes of sharded values forwards."""
+def _bind(graph: Graph, bound: _Meshes) -> _Meshes:
+    """Follows the meshes of sharded values forwards.
+
+    Returns the meshes for the free values that follow from small ones, in case no user wants any.
+    """
+    preferred: _Meshes = {}
+    handed: set[Value] = set()
+    current: Mesh | None = None
     for node in graph.nodes:
         if node.regions:
             _bind_regions(node, bound)
@@ -51,11 +74,38 @@ def _bind(graph: Graph, bound: _Meshes) -> None:
             meshes = [meshes[1] or next(filter(None, stated), None)]
         elif node.op in ANNOTATIONS and (layout := pinned_layout(node)):
             meshes = [*meshes, layout.mesh] if node.attrs.get("_same_mesh") else [layout.mesh]
-        else:
-            meshes += stated
+        elif any(anchors := _anchors(node, bound, current) + stated):
+            meshes = anchors
+        elif all(map(_is_small, node.outputs)) and any(meshes):
+            meshes = [next(filter(None, meshes))]
+        elif near := next(filter(None, [*meshes, *map(preferred.get, node.inputs)]), None):
+            preferred.update(dict.fromkeys(node.outputs, near))
+            continue
         node.mesh = _common(node, meshes)
         if node.mesh:
             bound.update(dict.fromkeys(node.outputs, node.mesh))
+        if is_handover(node):
+            handed.add(node.inputs[0])
+        if is_handover(node) or (node.op in LIKES and node.inputs[1] in handed):
+            current = node.mesh
+    return preferred
+
+
+def is_handover(node: Node) -> bool:
+    return node.op == "Relayout" and HANDOVER in re.split(r"(?:_\d+)?/", node.origin.name)
+
+
+def _anchors(node: Node, bound: _Meshes, current: Mesh | None) -> list[Mesh | None]:
+    """The meshes of the operands that cannot come to the op."""
+    large = [bound.get(value) for value in node.inputs if not _is_small(value)]
+    if current is None or not any(large):
+        return large
+    handles = [bound.get(value) for value in node.inputs if value.is_handle]
+    return handles if any(handles) else [current if current in large else next(filter(None, large))]
+
+
+def _is_small(value: Value) -> bool:
+    return value.is_static and not value.is_handle and value.size <= SMALL
 
 
 def _bind_regions(node: Node, bound: _Meshes) -> None:
@@ -106,7 +156,8 @@ def _settle(graph: Graph, meshes: _Meshes, default: Mesh, wanted: _Meshes) -> No
     for node in reversed(graph.nodes):
         if node.mesh is None:
             values = (*node.outputs, *node.inputs)
-            nearby = itertools.chain(map(meshes.get, values), map(wanted.get, values))
+            fixed = (*node.outputs, *(v for v in node.inputs if node.regions or not _is_small(v)))
+            nearby = itertools.chain(map(meshes.get, fixed), map(wanted.get, values))
             node.mesh = next(filter(None, nearby), default)
         made = [place(value, node.mesh) for value in node.outputs]
         taken: Iterable[Mesh] = itertools.repeat(node.mesh)
