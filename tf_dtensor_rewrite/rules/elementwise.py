@@ -8,7 +8,7 @@ from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
 
 UNARY = """
     Abs Acos Acosh Angle Asin Asinh Atan Atanh BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0
-    BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Bucketize Cast Ceil
+    BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Bucketize Ceil
     ComplexAbs Conj Cos Cosh Dawsn Digamma Elu Erf Erfc Erfinv Exp Expint Expm1 Floor FresnelCos
     FresnelSin Imag Inv Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot Ndtri
     OnesLike PopulationCount Real Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin
@@ -31,6 +31,15 @@ register_rule(
 )
 register_rule("Betainc", Rule("...,...,...->...", padding={0: 1, 1: 1, 2: 0}))
 register_rule("CheckNumerics CheckNumericsV2", Rule("...->...", padding={0: 0}))
+
+
+WIDENS_TERM = "_widens_term"
+"""Marks the Cast by which a loop widens a short float, to add it to a float32 total."""
+
+
+@rule("Cast", any_rank=True)
+def cast(node: Node) -> Rule:
+    return Rule("...->...", linear=(0,) if WIDENS_TERM in node.attrs else ())
 
 
 @rule("AddN")

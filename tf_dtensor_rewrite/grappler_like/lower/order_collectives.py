@@ -8,6 +8,9 @@ order of the node list. A loop or a branch that has collectives takes its turn a
 In a loop, TensorFlow matches collectives by the name of the loop's frame. That name differs between
 processes, since each builds its own graph. So in a cluster a collective in a loop moves into a
 function, which has no frame, and the iterations run one after the other.
+
+A pipeline is the exception. Its tokens already keep each collective apart from its next run, and
+its trips must overlap, so none of them waits for the effects of the one before.
 """
 
 from tf_dtensor_rewrite import tf_private
@@ -15,10 +18,15 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node
 from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.layouts.devices import cluster_hosts, is_gpu
 
+TRIPS_OVERLAP = "_trips_overlap"
+"""Marks a loop that orders its collectives by itself."""
+
 
 def order_collectives(graph: Graph, in_loop: bool = False) -> Graph:
     latest: dict[str, Node] = {}
     for node in graph.nodes:
+        if overlaps := TRIPS_OVERLAP in node.attrs:
+            node.regions[1].targets = []
         collectives = [n for n in Graph(nodes=[node]).walk() if n.op.startswith("Collective")]
         if not collectives:
             continue
@@ -26,7 +34,7 @@ def order_collectives(graph: Graph, in_loop: bool = False) -> Graph:
         waits = [latest[gpu] for gpu in gpus if gpu in latest]
         node.controls = tuple(dict.fromkeys([*node.controls, *waits]))
         latest.update(dict.fromkeys(gpus, node))
-        if node.op in LOOPS and (gpus or cluster_hosts()):
+        if node.op in LOOPS and (gpus or cluster_hosts()) and not overlaps:
             node.attrs = node.attrs | {"parallel_iterations": 1}
         for region in node.regions:
             order_collectives(region, in_loop or node.op in LOOPS)

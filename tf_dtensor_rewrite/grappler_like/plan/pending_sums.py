@@ -59,7 +59,10 @@ def _is_better_scattered(scope: Scope, node: Node, term: Value, axis: str) -> bo
 
 
 def accumulated_sums(in_body: Scope, cond: Graph) -> Iterator[tuple[int, Layout]]:
-    """The carries to which a planned loop body only adds partial sums, and their layouts."""
+    """The carries to which a planned loop body only adds partial sums, and their layouts.
+
+    A total that is sharded over an axis stays so: each of its terms is reduce-scattered.
+    """
     body, tested = in_body.graph, cond.users()
     for index, (param, result) in enumerate(zip(body.params, body.results)):
         additions = list(_additions(in_body, param))
@@ -69,7 +72,9 @@ def accumulated_sums(in_body: Scope, cond: Graph) -> Iterator[tuple[int, Layout]
         terms = (v for node in additions for v in node.inputs if v.shape == param.shape)
         layouts = (in_body.made[value] for value in terms if in_body.uses[value] == 1)
         if layout := next((each for each in layouts if each and each.pending), None):
-            yield index, merged(layout, param.layout)
+            sharding = param.layout.axes if param.layout else ()
+            if pending := [axis for axis in layout.pending if axis not in sharding]:
+                yield index, merged(layout.with_pending(pending), param.layout)
 
 
 def _additions(scope: Scope, total: Value) -> Iterator[Node]:

@@ -1,0 +1,1 @@
+"""Pipelines: the tasks of a loop over micro-batches, their order, and their time and memory."""
