@@ -14,9 +14,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_dtensor_rewrite.keras import keras_private, steps, weights
+from tf_dtensor_rewrite.keras import keras_private, stage_calls, steps, weights
 from tf_dtensor_rewrite.keras.auto_step import step_of
 from tf_dtensor_rewrite.keras.distribution import Distribution
+from tf_dtensor_rewrite.keras.parallel import Staged
+from tf_dtensor_rewrite.keras.stage_step import StagedStep
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.runtime import source_lines
 from tf_dtensor_rewrite.runtime.context import is_partitioning
@@ -137,6 +139,8 @@ def partitioned_step(model: keras.Model, kind: str, distribution: Distribution) 
         with setting(_is_stock_step, is_stock and not scales):
             return method(data)
 
+    if isinstance(distribution, Staged):
+        return StagedStep(step, distribution, model)
     return step_of(step, distribution, model, trains=kind == "train")
 
 
@@ -163,5 +167,8 @@ class _GenerateFunction:
     def __set__(self, model: keras.Model, function: Any) -> None:
         is_traced = isinstance(function, tf.types.experimental.PolymorphicFunction)
         if is_traced and (distribution := weights.distribution_of(model)):
-            function = step_of(function.python_function, distribution, model, autograph=True)
+            generate = function.python_function
+            if isinstance(distribution, Staged):
+                generate = stage_calls.on_whole_mesh(generate, distribution)
+            function = step_of(generate, distribution, model, autograph=True)
         vars(model)["generate_function"] = function

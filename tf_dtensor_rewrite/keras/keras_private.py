@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend import name_scope
 from keras.src.backend.common import global_state
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.name_scope import current_path
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.legacy.saving import legacy_h5_format
@@ -19,7 +20,14 @@ from keras.src.utils import file_utils
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.runtime.variable import Variable
 
-__all__ = ["current_path", "file_utils", "in_symbolic_scope", "name_scope"]
+__all__ = [
+    "current_path",
+    "file_utils",
+    "get_keras_mask",
+    "in_symbolic_scope",
+    "name_scope",
+    "set_keras_mask",
+]
 
 if keras.backend.backend() != "tensorflow":
     raise UnsupportedError(

@@ -26,12 +26,21 @@ from tf_dtensor_rewrite.targets.traits import traits_of
 whole_reader = contextvars.ContextVar[Callable[[Any], tf.Tensor] | None]("reader", default=None)
 """How a weight is read while this process writes a file for the others. See `files`."""
 
+after_read = contextvars.ContextVar[Callable[[Any, tf.Tensor], tf.Tensor] | None](
+    "after_read", default=None
+)
+"""What becomes of a weight's value while a model's layers are traced. See `stage_calls`."""
+
 
 class Weight(Variable):
     """A sharded variable that Keras can read whole, as it does to save a model or call it eagerly.
 
     Every process runs the same script, so they all come to such a read together.
     """
+
+    def value(self) -> tf.Tensor:
+        value, then = super().value(), after_read.get()
+        return then(self, value) if then else value
 
     def read_whole(self) -> tf.Tensor:
         if tf.executing_eagerly():
