@@ -69,6 +69,15 @@ def accumulate(
     return [total.finish(b, end) for total, end in zip(totals, ends)]
 
 
+def unplaced(graph: Graph) -> Graph:
+    """Leaves the ops that pad, stack and trim to run wherever their operands lie."""
+    for node in graph.nodes:
+        node.mesh = None
+        for value in node.outputs:
+            value.layout = None
+    return graph
+
+
 def _stack_operands(chunk: Graph, count: int) -> set[str]:
     """Has a chunk take its part of an operand from a stack. Returns the axes that shard the batch.
 
@@ -105,11 +114,7 @@ def _hoist(chunk: Graph) -> tuple[Graph, Graph, list[Mesh]]:
     varying = descendants(chunk.nodes, [index])
     given = [value for value in operands_of(varying, chunk.results) if value is not index]
     fixed = set(chunk.nodes).difference(varying)
-    before = extract([node for node in chunk.nodes if node in fixed], params, given)
-    for node in before.nodes:  # They run where their operands lie.
-        node.mesh = None if node.inputs else node.mesh
-        for value in node.outputs:
-            value.layout = None
+    before = unplaced(extract([node for node in chunk.nodes if node in fixed], params, given))
     indices = {node.mesh: index.like() for node in varying if node.mesh}
     b, views = Builder(), {}
     for value in given:

@@ -22,7 +22,7 @@ from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like.in_time.factor import Factor
 from tf_dtensor_rewrite.grappler_like.in_time.split import Split, split
 from tf_dtensor_rewrite.grappler_like.in_time.subgraph import call, extract, operands_of
-from tf_dtensor_rewrite.grappler_like.microbatch.accumulate import accumulate
+from tf_dtensor_rewrite.grappler_like.microbatch.accumulate import accumulate, unplaced
 from tf_dtensor_rewrite.grappler_like.microbatch.sweeps import Sweep, find_batch, find_sweeps
 from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
@@ -166,9 +166,7 @@ def _add_loop(
     totals = [param.layout for param in after.params[len(operands) :]]
     b.at(loop.sweep.stall or loop.sweep.nodes[0])
     combined = accumulate(b, loop.split, operands, totals, schedule, bool(loop.sweep.stall))
-    for value in _values(after):
-        value.layout = None
-    return call(b, after, [*operands, *combined])
+    return call(b, unplaced(after), [*operands, *combined])
 
 
 def _pass_layouts_back(after: Graph, layouts: Sequence[Layout | None]) -> None:
