@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.cost.flops import flops, is_product
+from tf_dtensor_rewrite.cost.pipelines.timetable import bubble_seconds
 from tf_dtensor_rewrite.cost.totals import Devices
 from tf_dtensor_rewrite.errors import MeshError, suggestion
 from tf_dtensor_rewrite.graph import Graph, Node
@@ -62,7 +63,8 @@ class Hardware:
         return self.graph_seconds(program.graph, Devices(program.graph.meshes()))
 
     def graph_seconds(self, graph: Graph, devices: Devices) -> float:
-        return float(devices.total(graph, self._node_seconds).max(initial=0))
+        busy = devices.total(graph, self.node_seconds)
+        return float((busy + bubble_seconds(graph, devices, self.node_seconds)).max(initial=0))
 
     def transfer_seconds(self, mesh: Mesh, axes: Axes, received: Any) -> Any:
         """The time of a collective, from the bytes that one device, or each device, receives."""
@@ -71,7 +73,7 @@ class Hardware:
         latency = max(_along(self.latency, axis, Hardware.latency) for axis in links)
         return received / bandwidth + latency * (received > 0)
 
-    def _node_seconds(self, node: Node) -> Any:
+    def node_seconds(self, node: Node) -> Any:
         if node.op not in abstract.KINDS:
             return self._operations(node) / self.flops
         assert node.mesh is not None

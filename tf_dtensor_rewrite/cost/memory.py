@@ -11,8 +11,10 @@ import functools
 from collections.abc import Iterable, Set
 
 import numpy as np
+import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import abstract
+from tf_dtensor_rewrite.cost.pipelines.timetable import in_flight_bytes
 from tf_dtensor_rewrite.cost.totals import Devices
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import LOOPS
@@ -117,6 +119,7 @@ class _Tracker:
 
     def follow(self, graph: Graph) -> None:
         for node in graph.nodes:
+            first = len(self.nodes) + 1
             for region in regions_that_run(node) if node.regions else ():
                 pairs = zip(region.params, node.region_inputs)
                 self.holding.update((p, self.holding[v]) for p, v in pairs if v in self.holding)
@@ -126,6 +129,9 @@ class _Tracker:
             self.nodes.append(node)
             self.use(_needed_throughout(node))
             self.make_outputs(node)
+            for mesh, size in in_flight_bytes(node).items():
+                saved = Value(tf.uint8, (size,), name="the micro-batches in flight")
+                self.buffers.append(Buffer(saved, mesh, size, first, len(self.nodes)))
         self.use(graph.results)
 
     def overwrite_operands(self, kept: Set[Buffer | None]) -> None:

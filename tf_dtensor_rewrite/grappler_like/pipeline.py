@@ -26,7 +26,10 @@ from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import lower_colle
 from tf_dtensor_rewrite.grappler_like.lower.open_row_loops import open_row_loops
 from tf_dtensor_rewrite.grappler_like.lower.order_collectives import order_collectives
 from tf_dtensor_rewrite.grappler_like.lower.order_effects import order_effects
+from tf_dtensor_rewrite.grappler_like.lower.overlap_stages import overlap_stages
 from tf_dtensor_rewrite.grappler_like.lower.span_processes import span_processes
+from tf_dtensor_rewrite.grappler_like.microbatch.choose_schedule import choose_schedule
+from tf_dtensor_rewrite.grappler_like.microbatch.microbatch import microbatch
 from tf_dtensor_rewrite.grappler_like.mixed_precision_reduce import mixed_precision_reduce
 from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.grappler_like.plan.plan_sharding import plan_sharding
@@ -71,6 +74,9 @@ PASSES: dict[str, Pass] = {
     "handle_cross_cluster_dependencies": lambda graph, job: handle_cross_cluster_dependencies(
         graph, job.mesh, whole_tensors=job.whole_tensors
     ),
+    "microbatch": lambda graph, job: microbatch(
+        graph, job.config, lambda trial: propagate_layouts(trial, _cost(job))
+    ),
     "propagate_layouts": lambda graph, job: propagate_layouts(graph, _cost(job)),
     "reorder_rows": lambda graph, job: reorder_rows(graph, _cost(job)),
     "expand": lambda graph, job: expand(plan_sharding(graph, _cost(job))).graph,
@@ -86,6 +92,8 @@ PASSES: dict[str, Pass] = {
     "schedule": lambda graph, job: (
         schedule(SpmdProgram(graph), target_for(graph, job.config)).graph
     ),
+    "choose_schedule": lambda graph, job: choose_schedule(graph, job.config),
+    "overlap_stages": lambda graph, job: overlap_stages(graph),
     "span_processes": lambda graph, job: span_processes(graph),
     "lower_collectives": lambda graph, job: lower_collectives(
         open_random_blocks(graph), job.backend or backend_for(graph, job.config)
@@ -113,7 +121,7 @@ PREPARE = (
     "prune",
     "handle_cross_cluster_dependencies",
 )
-PROPOSE = ("propagate_layouts", "reorder_rows")
+PROPOSE = ("microbatch", "propagate_layouts", "reorder_rows")
 EXPAND = (
     "expand",
     "prune",
@@ -123,7 +131,15 @@ EXPAND = (
     "mixed_precision_reduce",
 )
 SCHEDULE = ("regather_weights", "schedule")
-PARTITION = (*PREPARE, *PROPOSE, *EXPAND, "fit_memory", *SCHEDULE, "check_tpu_kernels")
+PARTITION = (
+    *PREPARE,
+    *PROPOSE,
+    *EXPAND,
+    "fit_memory",
+    *SCHEDULE,
+    "choose_schedule",
+    "check_tpu_kernels",
+)
 
 
 @collector_paused()
@@ -156,6 +172,7 @@ def finishing_passes(program: Graph, job: Job) -> list[str]:
     """The passes from a per-device program to stock ops, with its target's own among them."""
     own = target_for(program, job.config).passes(job)
     return [
+        "overlap_stages",
         "span_processes",
         *own.per_device,
         "prune",

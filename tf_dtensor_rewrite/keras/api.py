@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError
-from tf_dtensor_rewrite.keras import files, hooks, keras_private, weights
+from tf_dtensor_rewrite.keras import files, hooks, keras_private, parallel, weights
 from tf_dtensor_rewrite.keras.distribution import Distribution
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
@@ -35,14 +35,15 @@ def distribute(
     Args:
         layouts: A mapping from a regex on the end of a weight's path to specs, in which the first
             match wins; a keras.distribution.LayoutMap; or "fsdp", which shards every weight of
-            rank 2 or more over `batch_axis` and `sequence_axis`. All other weights are replicated. With "auto", or
-            an `Auto` for its options, a search chooses when the model sees its first batch.
+            rank 2 or more over `batch_axis` and `sequence_axis`. All other weights are replicated.
+            With "auto", or an `Auto` for its options, a search chooses when the model sees its
+            first batch. A `Parallel` cuts the model into pipeline stages.
         batch_axis: The mesh axis along which batches are split.
         sequence_axis: The mesh axis along which the second dimension of a batch is split.
         config: How the model's steps are partitioned.
     """
     _check_model(model)
-    distribution = Distribution.parse(mesh, layouts, batch_axis, config, sequence_axis)
+    distribution = parallel.parse(mesh, layouts, batch_axis, config, sequence_axis)
     variables = model.weights
     distribution.check_patterns([weight.path for weight in variables])
     layers = keras_private.layers(model)
@@ -77,7 +78,7 @@ def scope(
 
     A model that has such weights is distributed. The arguments are those of `distribute`.
     """
-    opened = hooks.Scope(Distribution.parse(mesh, layouts, batch_axis, config, sequence_axis))
+    opened = hooks.Scope(parallel.parse(mesh, layouts, batch_axis, config, sequence_axis))
     with setting(hooks.open_scope, opened):
         yield
     if not opened.paths:

@@ -141,6 +141,21 @@ function memory(points, kinds) {
   return [text("h2", "Memory over the step"), svg, legend, caption];
 }
 
+// A row for each stage, with a box for each task where and while it runs.
+function timeline({ title, stages, stalls }) {
+  function box([kind, index, start, length]) {
+    const task = element("div", { className: kind, title: `${kind}, micro-batch ${index}` }, index);
+    Object.assign(task.style, { left: `${100 * start}%`, width: `${100 * length}%` });
+    return task;
+  }
+  const rows = stages.flatMap((stage) =>
+    [text("p", stage.text), element("div", { className: "stage" }, ...stage.runs.map(box))]);
+  const kinds = new Set(stages.flatMap((stage) => stage.runs.map(([kind]) => kind)));
+  const legend = element("p", { className: "legend" },
+    ...[...kinds].map((kind) => element("span", { className: kind }, kind)));
+  return [text("h2", title), ...rows, legend, ...stalls.map((stall) => text("p", stall))];
+}
+
 function section(plan) {
   const totals = plan.totals.map(([label, value]) => text("div", text("b", value), label));
   const grids = plan.grids.map((each) => grid(each, plan.meshes[each.mesh]));
@@ -152,6 +167,7 @@ function section(plan) {
     ...plan.caveats.map((caveat) => text("p", caveat)),
     text("h2", "Which device holds which block"),
     element("div", { className: "grids" }, ...grids),
+    ...(plan.microbatches ? timeline(plan.microbatches) : []),
     ...memory(plan.memory, plan.kinds),
     ...table("Recomputed", [...where, ["Type", "short"], ["FLOPs", counted]], plan.recomputed, 3),
     ...table("Collectives", [...where, ["Kind", "short"], ["Axes", "short"], ["Block", "short"],

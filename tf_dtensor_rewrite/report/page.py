@@ -16,6 +16,7 @@ import numpy as np
 
 from tf_dtensor_rewrite.cost.units import in_bytes, in_flops, layout_text, shape_text
 from tf_dtensor_rewrite.layouts import Layout, Mesh
+from tf_dtensor_rewrite.report import stages
 
 if TYPE_CHECKING:
     from tf_dtensor_rewrite.report.program import Program
@@ -80,6 +81,7 @@ def _plan(title: str, program: Program) -> dict[str, Any]:
         "fallbacks": [[f.source, f.origin.name, f.op, f.bytes] for f in program.fallbacks],
         "recomputed": [[r.source, r.origin.name, r.origin.op, r.flops] for r in program.recomputed],
         "kinds": list(program.memory_by_kind),
+        "microbatches": stages.drawing(program.microbatches),
         "memory": _memory(program),
     }
 

@@ -15,7 +15,7 @@ from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.ir import LOOPS
 from tf_dtensor_rewrite.graph.trips import trips
 from tf_dtensor_rewrite.layouts import Mesh, Shape
-from tf_dtensor_rewrite.report import holdings, page, records, text
+from tf_dtensor_rewrite.report import holdings, page, records, stages, text
 from tf_dtensor_rewrite.report.records import Collective, Fallback, Placement
 from tf_dtensor_rewrite.tf_private import GraphDef
 
@@ -93,6 +93,11 @@ class Program:
     def recomputed(self) -> list[holdings.Recomputed]:
         """The ops that run a second time, so that their results need not be kept."""
         return holdings.find_recomputed(self.graph)
+
+    @functools.cached_property
+    def microbatches(self) -> stages.Microbatches | None:
+        """How the batch is split in time, with the stages of its pipeline."""
+        return stages.find_microbatches(self.graph, self.memory)
 
     @functools.cached_property
     def caveats(self) -> list[str]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from tf_dtensor_rewrite.cost.units import in_bytes, in_flops, layout_text, shape_text
+from tf_dtensor_rewrite.report import stages
 from tf_dtensor_rewrite.report.records import Collective, Fallback, Placement
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def describe(program: Program) -> str:
         f"{in_bytes(program.peak_bytes_per_device)}"
     )
     lines = [*map(str, program.meshes[:8]), totals, *_memory_lines(program), *program.caveats]
+    lines += stages.describe(program.microbatches)
     for role, limit in (("input", 10), ("variable", 20), ("result", 4)):
         if placements := placed(role):
             rows = _placement_rows(placements, limit)
