@@ -6,6 +6,7 @@ Every pass takes and returns a `Graph`, so that it can be run alone and watched 
 ShardingPlan is made and used within the pass "expand", and the Schedule within "schedule".
 """
 
+import dataclasses
 from collections.abc import Iterable
 
 from tf_dtensor_rewrite.collectives.backend import Backend
@@ -21,7 +22,7 @@ from tf_dtensor_rewrite.grappler_like.expand.spmd_program import SpmdProgram
 from tf_dtensor_rewrite.grappler_like.handle_cross_cluster_dependencies import (
     handle_cross_cluster_dependencies,
 )
-from tf_dtensor_rewrite.grappler_like.in_time.fit import fit_memory
+from tf_dtensor_rewrite.grappler_like.in_time.fit import fit_by_microbatches, fit_memory
 from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import lower_collectives
 from tf_dtensor_rewrite.grappler_like.lower.open_row_loops import open_row_loops
 from tf_dtensor_rewrite.grappler_like.lower.order_collectives import order_collectives
@@ -159,7 +160,14 @@ def simplify(graph: Graph, config: Config | None = None) -> Graph:
 
 def partition(graph: Graph, mesh: Mesh | None, config: Config) -> Graph:
     """The per-device program, with abstract collectives. Consumes the simplified graph."""
-    return run(graph, PARTITION, Job(config, mesh))
+    if config.memory_limit is None or config.microbatches > 1:
+        return run(graph, PARTITION, Job(config, mesh))
+
+    def in_microbatches(count: int) -> Graph:
+        job = Job(dataclasses.replace(config, microbatches=count), mesh)
+        return run(graph.copy(), PARTITION, job)
+
+    return fit_by_microbatches(in_microbatches, config.memory_limit)
 
 
 def finish(program: Graph, backend: Backend, config: Config, *, portable: bool = True) -> Graph:

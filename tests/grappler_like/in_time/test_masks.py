@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
-from tests.oracle import T, compare, grad
+from tests.oracle import T, compare
 from tf_dtensor_rewrite.graph import Builder, Graph
 from tf_dtensor_rewrite.grappler_like.in_time import masks
 
@@ -33,7 +33,13 @@ def attention(mask, masked=-1e9, adds=False):
 
 
 def with_gradient(attend):
-    return lambda *qkv: [attend(*qkv), *grad(attend)(*qkv)]
+    def both(*qkv):
+        with tf.GradientTape() as tape:
+            tape.watch(qkv)
+            output = attend(*qkv)
+        return output, *tape.gradient(output, qkv, output)
+
+    return both
 
 
 @pytest.mark.parametrize("adds", [False, True])

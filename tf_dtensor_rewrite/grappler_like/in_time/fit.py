@@ -3,16 +3,18 @@
 Every program runs its largest chains in chunks. If that is not enough, ever more eager ways of
 chunking are tried, each with everything recomputed that can be. For the first that fits, bisection
 then finds how little has to be recomputed. A trial is measured as the plan will be: once scheduled.
+If none fits, the step is partitioned again in micro-batches.
 """
 
 import collections
 import functools
+import math
 from collections.abc import Callable
 
 from tf_dtensor_rewrite.cost.memory import Timeline, timeline
 from tf_dtensor_rewrite.cost.totals import Devices
 from tf_dtensor_rewrite.cost.units import in_bytes
-from tf_dtensor_rewrite.errors import MemoryLimitError
+from tf_dtensor_rewrite.errors import MemoryLimitError, UnsupportedError
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.grappler_like.in_time.chunk_chains import Chunking, chunk_chains
 from tf_dtensor_rewrite.grappler_like.in_time.recompute import recompute
@@ -24,6 +26,8 @@ _BISECTIONS = 5
 _CHUNKS_IN_LIMIT = 64
 """Under a tight limit, a chunk is no more than one part in this many of it."""
 
+_LITTLE_GAIN = 0.99
+_LARGEST_JUMP = 8
 _LISTED_TENSORS = 5
 
 
@@ -65,6 +69,26 @@ def fit_memory(program: Graph, limit: float | None, schedule: Callable[[Graph], 
             too_little, enough = (too_little, share) if fits else (share, enough)
         return recompute(chunked(chunking), enough)
     raise _refusal(limit, least)
+
+
+def fit_by_microbatches(partition: Callable[[int], Graph], limit: float) -> Graph:
+    """Partitions a step whole if it can be made to fit, and otherwise in ever more micro-batches.
+
+    They come last because each gathers the sharded weights anew.
+    """
+    count, smallest = 1, None
+    while True:
+        try:
+            return partition(count)
+        except MemoryLimitError as refusal:
+            if smallest and refusal.least_bytes > _LITTLE_GAIN * smallest.least_bytes:
+                raise min(smallest, refusal, key=lambda each: each.least_bytes) from None
+            smallest = refusal
+        except UnsupportedError:
+            if smallest is None:
+                raise
+            raise smallest from None  # The step has no batch to split.
+        count *= min(2 ** math.ceil(math.log2(smallest.least_bytes / limit)), _LARGEST_JUMP)
 
 
 def _refusal(limit: float, least: Timeline) -> MemoryLimitError:
