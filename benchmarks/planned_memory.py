@@ -3,7 +3,8 @@
     python -m benchmarks.planned_memory [-k transformer]
 
 Each row has fresh processes. It gives the highest resident memory of a few steps, less what the
-process held when the cluster had started. Exits with 1 if a row is more than 15% off. Needs Linux.
+process held when the cluster had started, and less the code that TensorFlow's libraries have paged
+in since. Exits with 1 if a row is more than 15% off. Needs Linux.
 """
 
 import argparse
@@ -44,13 +45,14 @@ def work(row):
     dr.initialize()
     mesh = dr.Mesh({"data": PROCESSES})
     dr.function(tf.reduce_sum)(memory_models.batch(mesh, PROCESSES)).numpy()
-    start, (model, limit) = status_bytes("VmRSS"), ROWS[row]
+    start, (model, limit) = status_bytes("RssAnon"), ROWS[row]
     step, inputs = getattr(memory_models, model)(mesh)
     step = dr.function(step, config=dr.Config(memory_limit=limit))
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # Forgets the initializers' peak.
     for _ in range(STEPS):
         step(*inputs).numpy()
-    print("ROW", step.lower(*inputs).peak_bytes_per_device, status_bytes("VmHWM") - start)
+    peak = status_bytes("VmHWM") - status_bytes("RssFile")
+    print("ROW", step.lower(*inputs).peak_bytes_per_device, peak - start)
 
 
 def task_index():

@@ -56,7 +56,7 @@ def _call(
     inputs = [v for v in outside if not (compiled and _is_small_const(v))]
     outputs = [v for node in cluster for v in node.outputs if v in escaping] or last.outputs
     nodes = [*(v.node for v in consts if v.node), *cluster]
-    key = _structure(inputs, nodes, outputs)
+    key = structure(inputs, nodes, outputs)
     if key not in functions:
         functions[key] = _function(inputs, nodes, outputs, members, compiled)
     function = functions[key]
@@ -78,7 +78,7 @@ def _is_small_const(value: Value) -> bool:
     return value.node is not None and value.node.op == "Const" and value.size <= FOLD_LIMIT
 
 
-def _structure(inputs: list[Value], nodes: list[Node], outputs: list[Value]) -> Hashable:
+def structure(inputs: list[Value], nodes: list[Node], outputs: list[Value]) -> Hashable:
     """A key that is equal for clusters that compute the same thing."""
     number: dict[Any, int] = {value: index for index, value in enumerate(inputs)}
     parts: list[Hashable] = [(value.dtype, value.shape) for value in inputs]

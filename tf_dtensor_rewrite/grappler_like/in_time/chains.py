@@ -69,7 +69,7 @@ def find_chains(graph: Graph, ratio: float, min_bytes: int) -> list[Chain]:
     return chains
 
 
-def _can_run_in_chunks(node: Node) -> bool:
+def can_run_in_chunks(node: Node) -> bool:
     return not node.once and not effect(node) and rule_in_time(node) is not None
 
 
@@ -89,7 +89,7 @@ def _inflated(graph: Graph, ratio: float) -> dict[Value, Value]:
         if multiplies := is_product(node):
             source = max(value.size for value in node.inputs)
             large = [value for value in large if value.size > ratio * source]
-        for value in large if large and _can_run_in_chunks(node) else ():
+        for value in large if large and can_run_in_chunks(node) else ():
             earlier = [peaks[operand] for operand in operands if operand in peaks]
             peaks[value] = max([value, *earlier], key=lambda each: each.nbytes)
             source_sizes[value] = source
@@ -111,7 +111,7 @@ def _never_needed_whole(
             value in inflated or (peak.size > ratio * value.size and peak.nbytes >= min_bytes)
             for value in node.outputs
         )
-        if not (is_worthwhile and _can_run_in_chunks(node)):
+        if not (is_worthwhile and can_run_in_chunks(node)):
             inflated.difference_update(node.inputs)
     return inflated
 
@@ -166,7 +166,7 @@ def _levels(graph: Graph, inflated: Set[Value], sinks: Set[Node]) -> dict[Node, 
 
 def _is_cheap(node: Node, inflated: Set[Value]) -> bool:
     """Whether a chain may take in an op that lies between its sinks, as one on a row's maximum."""
-    if not _can_run_in_chunks(node) or is_product(node):
+    if not can_run_in_chunks(node) or is_product(node):
         return False
     if not inflated.isdisjoint(node.inputs):
         return True

@@ -7,22 +7,19 @@ Any dimension of the chain's largest value may be split. Each has a price: what 
 as k and v do here, is read again for every chunk, or accumulated. So the factor that leaves the
 least unsplit goes first, and only until a chunk is about the size of that. If the chunks are still
 too large, the loop's body is split again. Attention is thus split by example, by head and by row.
-
-If the chain's operands come from all-gathers, as keys and values do on a sharded sequence, the
-outermost loop takes these in, along with the reduce-scatters of their gradients.
 """
 
+import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from tf_dtensor_rewrite.collectives import abstract
-from tf_dtensor_rewrite.cost.flops import is_product
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Origin, Value
 from tf_dtensor_rewrite.graph.effects import effect_edges
-from tf_dtensor_rewrite.graph.ops import effect
-from tf_dtensor_rewrite.graph.outline import in_order
+from tf_dtensor_rewrite.graph.outline import in_order, structure
+from tf_dtensor_rewrite.grappler_like.in_time.chain_collectives import with_collectives
 from tf_dtensor_rewrite.grappler_like.in_time.chains import Chain, find_chains
-from tf_dtensor_rewrite.grappler_like.in_time.factor import Factor, follow_factor, rule_in_time
+from tf_dtensor_rewrite.grappler_like.in_time.factor import Factor, follow_factor
 from tf_dtensor_rewrite.grappler_like.in_time.loop import place_loop, run_chunks
 from tf_dtensor_rewrite.grappler_like.in_time.masks import mark_masks, skip_masked
 from tf_dtensor_rewrite.grappler_like.in_time.split import Split, split
@@ -63,18 +60,17 @@ def chunk_chains(graph: Graph, chunking: Chunking) -> Graph:
     if not chains:
         return graph
     users, places = graph.users(), {node: place for place, node in enumerate(graph.nodes)}
-    after_effects = effect_edges(graph.nodes)
-    # Every chain is copied before any is replaced, since they share ops.
-    attempts = [_attempt(chain, users, places, graph, chunking) for chain in chains]
-    inserted: dict[Node, list[Node]] = {}
+    after_effects, loops = effect_edges(graph.nodes), _Loops(chunking)
+    inserted: dict[Node, list[Node]] = collections.defaultdict(list)
     replaced: dict[Value, Value] = {}
-    for chunked, operands, results in filter(None, attempts):
-        b = Builder()
-        made = call(b, chunked, operands)
-        for old, new in zip(results, made):
-            replaced[old], new.layout = new, old.layout
-        first = min((value.node for value in results if value.node), key=places.__getitem__)
-        inserted.setdefault(first, []).extend(b.nodes)
+    for chain in chains:
+        wider = with_collectives(chain, chunking.chunk_bytes, graph.results, users, places)
+        for each in filter(None, [wider, chain]):
+            if made := loops.add(b := Builder(), each, splits_collectives=each is wider):
+                replaced.update(zip(each.results, made))
+                makers = (value.node for value in each.results if value.node)
+                inserted[min(makers, key=places.__getitem__)] += b.nodes
+                break
     graph.nodes = [each for node in graph.nodes for each in (*inserted.get(node, ()), node)]
     for node in graph.nodes:
         node.inputs = [replaced.get(value, value) for value in node.inputs]
@@ -83,63 +79,38 @@ def chunk_chains(graph: Graph, chunking: Chunking) -> Graph:
     return prune(graph)
 
 
-def _attempt(
-    chain: Chain,
-    users: Mapping[Value, list[Node]],
-    places: Mapping[Node, int],
-    graph: Graph,
-    chunking: Chunking,
-) -> tuple[Graph, list[Value], list[Value]] | None:
-    """The chain in chunks, with the values that it reads and replaces. None if no factor splits."""
-    ends = [*operands_of(chain.nodes), *chain.results]
-    least = max(chunking.chunk_bytes, max(value.nbytes for value in ends) // _FEWEST_CHUNKS)
-    gathers = [_from_gather(value) for value in operands_of(chain.nodes) if value.nbytes >= least]
-    large = [value for value in chain.results if value.nbytes >= least]
-    scatters = {value: _to_scatter(value, users) for value in large if value not in graph.results}
-    moves = [node for path in (*gathers, *scatters.values()) for node in path]
-    variants = [(chain.nodes, chain.results, False)]
-    if moves:
-        nodes = sorted({*chain.nodes, *moves}, key=places.__getitem__)
-        results = [path[-1].output if (path := scatters.get(v)) else v for v in chain.results]
-        variants.insert(0, (nodes, results, True))
-    for nodes, results, splits_collectives in variants:
-        operands = operands_of(nodes)
-        copy = extract(nodes, operands, results, marked=chain.repeated)
-        if chunked := _in_chunks(copy, chunking, splits_collectives):
-            for node in chunked.walk():
-                if node.op == "While":
-                    place_loop(node)
-            return prune(chunked), operands, results
-    return None
+class _Loops:
+    """Writes chains as loops. The equal chains of repeated layers are split only once."""
 
+    def __init__(self, chunking: Chunking) -> None:
+        self._chunking = chunking
+        self._known: dict[Hashable, tuple[list[Origin], Graph | None]] = {}
 
-def _only_moves(node: Node) -> bool:
-    """Whether an op makes one value from one other, at little cost."""
-    operands = [value for value in node.inputs if value.const is None]
-    is_plain = len(operands) == len(node.outputs) == 1 and not node.once and not effect(node)
-    return is_plain and not is_product(node) and rule_in_time(node) is not None
+    def add(self, b: Builder, chain: Chain, *, splits_collectives: bool) -> list[Value] | None:
+        """Adds the loops, and returns what replaces the results. None if no factor splits."""
+        operands = operands_of(chain.nodes)
+        copy = extract(chain.nodes, operands, chain.results, marked=chain.repeated)
+        key = (chain.nodes[0].mesh, structure(copy.params, copy.nodes, copy.results))
+        origins = [node.origin for node in copy.nodes]
+        if key not in self._known:
+            self._known[key] = origins, self._build(copy, splits_collectives)
+        first_origins, chunked = self._known[key]
+        if chunked is None:
+            return None
+        made, own = call(b, chunked, operands), dict(zip(first_origins, origins))
+        for node in Graph(nodes=b.nodes).walk():
+            node.origin = own.get(node.origin, node.origin)
+        for new, old in zip(made, chain.results):
+            new.layout = old.layout
+        return made
 
-
-def _from_gather(value: Value) -> list[Node]:
-    """The ops from an all-gather to a value, if they only move it."""
-    path = []
-    while (node := value.node) and _only_moves(node):
-        path.append(node)
-        if node.op in abstract.KINDS:
-            return path if node.op == abstract.ALL_GATHER else []
-        (value,) = (each for each in node.inputs if each.const is None)
-    return []
-
-
-def _to_scatter(value: Value, users: Mapping[Value, list[Node]]) -> list[Node]:
-    """The ops from a value to a reduce-scatter, if they only move it and nothing else uses it."""
-    path = []
-    while len(users[value]) == 1 and _only_moves(node := users[value][0]):
-        path.append(node)
-        if node.op in abstract.KINDS:
-            return path if node.op == abstract.REDUCE_SCATTER else []
-        value = node.output
-    return []
+    def _build(self, chain: Graph, splits_collectives: bool) -> Graph | None:
+        if (chunked := _in_chunks(chain, self._chunking, splits_collectives)) is None:
+            return None
+        for node in chunked.walk():
+            if node.op == "While":
+                place_loop(node)
+        return prune(chunked)
 
 
 def _in_chunks(graph: Graph, chunking: Chunking, splits_collectives: bool = False) -> Graph | None:

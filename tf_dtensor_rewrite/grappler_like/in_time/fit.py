@@ -21,7 +21,7 @@ from tf_dtensor_rewrite.grappler_like.in_time.recompute import recompute
 from tf_dtensor_rewrite.rules.random_blocks import open_random_blocks
 from tf_dtensor_rewrite.targets.traits import traits_of
 
-_BISECTIONS = 5
+_BISECTIONS = 4
 
 _CHUNKS_IN_LIMIT = 64
 """Under a tight limit, a chunk is no more than one part in this many of it."""
@@ -107,8 +107,8 @@ def _refusal(limit: float, least: Timeline) -> MemoryLimitError:
     peak = int(least.bytes.max())
     return MemoryLimitError(
         f"The function does not fit the memory limit of {limit:.0f} bytes ({in_bytes(limit)}) a "
-        f"device. The least memory found is {peak} bytes ({in_bytes(peak)}). Raise the limit, shard "
-        "over more devices, or use a smaller batch. The largest tensors on a device are:\n"
+        f"device. The least memory found is {peak} bytes ({in_bytes(peak)}). Raise the limit, "
+        "shard over more devices, or use a smaller batch. The largest tensors on a device are:\n"
         + "\n".join(lines),
         peak,
     )
