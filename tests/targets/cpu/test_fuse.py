@@ -46,6 +46,31 @@ def test_a_variable_is_read_and_written_inside_its_update(config):
     assert any({"ReadVariableOp", "AssignVariableOp"} <= set(ops) for ops in compiled(program))
 
 
+@pytest.mark.parametrize(("count", "functions"), [(1, 0), (6, 1)])
+def test_small_updates_are_compiled_if_there_are_many_alike(count, functions, config):
+    def adam(x, *state):
+        for w, m, v in zip(state[::3], state[1::3], state[2::3]):
+            gradient = tf.reduce_sum(x @ w[:, None] * x, 0)
+            m.assign(0.9 * m + 0.1 * gradient)
+            v.assign(0.99 * tf.abs(v) + 0.01 * gradient * gradient)
+            w.assign_sub(0.1 * m / (tf.sqrt(v) + 1e-7))
+        return x
+
+    state = [T((6,), variable=True)] * 3 * count
+    assert len(compiled(compare(adam, T((8, 6), "x-"), *state, config=config))) == functions
+
+
+def test_a_long_chain_of_small_ops_is_not_compiled(monkeypatch):
+    monkeypatch.undo()
+
+    def chain(x):
+        for _ in range(100):
+            x = tf.tanh(x) + 0.5
+        return x
+
+    assert not compiled(compare(chain, T((8, 6), "x-")))
+
+
 def test_products_and_collectives_between_clusters_make_no_cycle(config):
     def layers(x, u, v):
         for _ in range(2):

@@ -4,8 +4,11 @@
 
 A cluster holds ops of one device and one family (`fusion_policy.py`). Only connected ops stay
 together, since the executor can run the others side by side. Repeated layers give equal clusters,
-which share one compilation.
+which share one compilation, and so count together when its worth is judged.
 """
+
+import collections
+from collections.abc import Hashable
 
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.components import components
@@ -25,7 +28,17 @@ def fuse(graph: Graph) -> Graph:
     sinking = {node for node in kinds if _belongs_with_users(node)}
     clusters = find_clusters(graph.nodes, kinds, sinking=sinking)
     parts = [part for cluster in clusters for part in _connected_parts(cluster)]
-    return compile_clusters(graph, list(filter(is_worthwhile, parts)))
+    repeats = collections.Counter(map(_work, parts))
+    worthwhile = [part for part in parts if is_worthwhile(part, repeats[_work(part)])]
+    return compile_clusters(graph, worthwhile)
+
+
+def _work(cluster: list[Node]) -> Hashable:
+    """Equal for the clusters that can share a compilation. XLA keeps a cache for each device."""
+    operands = [value for node in cluster for value in node.inputs]
+    constants = [v.const.tobytes() for v in operands if v.const is not None and v.size == 1]
+    ops, shapes = [node.op for node in cluster], [value.shape for value in operands]
+    return cluster[0].device, *ops, *shapes, *constants
 
 
 def _belongs_with_users(node: Node) -> bool:

@@ -1,8 +1,10 @@
 """Which ops XLA may take, and which clusters repay a compilation.
 
-On a CPU, TensorFlow's executor runs a small op as quickly as XLA does, and compiling costs tens of
-milliseconds a kernel on each device. XLA wins where it keeps large intermediates out of memory,
-where it updates a variable in place, and on the large matrix products that oneDNN has not taken.
+Compiling costs tens of milliseconds a kernel on each device. XLA repays that where it keeps large
+intermediates out of memory, where it updates a variable in place, and on the large matrix products
+that oneDNN has not taken. A small cluster repays it if it comes often enough. Adam's 16 ops on one
+vector of 128 items stay as they are, but on a hundred such vectors they become a hundred calls of
+one compiled function.
 """
 
 import math
@@ -48,6 +50,13 @@ _FLOATS = (tf.float32, tf.float64)  # XLA keeps more bits of a shorter float tha
 _MIN_SAVED_BYTES = 1 << 21
 _MIN_PRODUCT_FLOPS = 1 << 23
 
+# What it costs to start an op, and a compiled call, as the bytes that could be written meanwhile.
+_OP_BYTES = 1 << 14
+_CALL_BYTES = 1 << 17
+
+_QUICKLY_COMPILED_OPS = 32
+"""A longer cluster takes longer to compile, and must save more in proportion."""
+
 
 def family(node: Node) -> str:
     """The kind of cluster that a node may join: "product", "elementwise", or "" for none."""
@@ -79,8 +88,8 @@ def _changes_meaning(node: Node) -> bool:
     return any(maker in merged for maker, merged in zip(makers, _MERGED.get(node.op, ())))
 
 
-def is_worthwhile(cluster: Sequence[Node]) -> bool:
-    """Whether compiling saves enough arithmetic or enough memory traffic."""
+def is_worthwhile(cluster: Sequence[Node], repeats: int) -> bool:
+    """Whether one compilation saves enough arithmetic or memory traffic, in `repeats` calls."""
     if cluster[0].op in PRODUCTS:
         return sum(map(_flops, cluster)) >= _MIN_PRODUCT_FLOPS
     if ELEMENTWISE.isdisjoint(node.op for node in cluster):
@@ -88,7 +97,8 @@ def is_worthwhile(cluster: Sequence[Node]) -> bool:
     # XLA still writes one result to memory, taken to be the largest, and saves writing the others.
     made = [node.output.nbytes for node in cluster if node.outputs and node.op not in VIEWS]
     made += [node.inputs[1].nbytes for node in cluster if node.op in _UPDATES]
-    return sum(made) - max(made, default=0) >= _MIN_SAVED_BYTES
+    saved = sum(made) - max(made, default=0) + len(cluster) * _OP_BYTES - _CALL_BYTES
+    return repeats * saved >= _MIN_SAVED_BYTES * max(1, len(cluster) / _QUICKLY_COMPILED_OPS)
 
 
 def _flops(product: Node) -> float:
