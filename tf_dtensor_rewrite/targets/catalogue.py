@@ -8,7 +8,7 @@ from tf_dtensor_rewrite.targets.protocol import Pass, Target
 PASSES: dict[str, Pass] = cpu.PASSES | gpu.PASSES | tpu.PASSES
 """Each of these leaves the ops of other kinds of device as they are."""
 
-READ_CONTROL_EDGES = frozenset({"compile_segments", "fuse", "replicate"})
+READ_CONTROL_EDGES = frozenset({"compile_segments", "lower_transposes", "fuse", "replicate"})
 """The passes that targets run last, when the order of effects is that of control edges."""
 
 

@@ -1,21 +1,35 @@
 """The target for CPUs, of one process or of several. An abstract mesh is planned as for these."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tf_dtensor_rewrite.collectives.backend import Backend
 from tf_dtensor_rewrite.collectives.local import LocalBackend
 from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import MeshError
+from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.layouts import Mesh
-from tf_dtensor_rewrite.targets.cpu import fuse, lower_products, update_in_place, use_onednn
+from tf_dtensor_rewrite.targets.cpu import (
+    fuse,
+    lower_products,
+    lower_transposes,
+    update_in_place,
+    use_onednn,
+)
 from tf_dtensor_rewrite.targets.protocol import Job, OwnPasses, Pass
+
+
+def _unless_portable(rewrite: Callable[[Graph], Graph]) -> Pass:
+    """A pass that suits a graph to this process's kernels, and so leaves one that may be stored."""
+    return lambda graph, job: graph if job.portable else rewrite(graph)
+
 
 PASSES: dict[str, Pass] = {
     "update_in_place": lambda graph, job: update_in_place.update_in_place(graph),
     "lower_products": lambda graph, job: lower_products.lower_products(graph),
-    "use_onednn": lambda graph, job: graph if job.portable else use_onednn.use_onednn(graph),
+    "use_onednn": _unless_portable(use_onednn.use_onednn),
+    "lower_transposes": _unless_portable(lower_transposes.lower_transposes),
     "fuse": lambda graph, job: fuse.fuse(graph),
 }
 
@@ -46,9 +60,11 @@ class CpuTarget:
         return LocalBackend() if self.shares_memory else RawOpsBackend()
 
     def passes(self, job: Job) -> OwnPasses:
+        compiling = ("fuse", "prune") if self.config.fuse else ()
         # The user's cluster policies look for the ops that the user wrote.
-        keeps_ops = self.config.oplist or self.config.cluster_policy
+        if self.config.oplist or self.config.cluster_policy:
+            return OwnPasses(last=compiling)
         return OwnPasses(
-            per_device=() if keeps_ops else ("update_in_place", "lower_products", "use_onednn"),
-            last=("fuse", "prune") if self.config.fuse else (),
+            per_device=("update_in_place", "lower_products", "use_onednn"),
+            last=("lower_transposes", *compiling),
         )
