@@ -14,6 +14,7 @@ from tf_dtensor_rewrite.targets.cpu import (
     fuse,
     lower_products,
     lower_transposes,
+    share_scalars,
     update_in_place,
     use_onednn,
 )
@@ -26,6 +27,7 @@ def _unless_portable(rewrite: Callable[[Graph], Graph]) -> Pass:
 
 
 PASSES: dict[str, Pass] = {
+    "share_scalars": lambda graph, job: share_scalars.share_scalars(graph),
     "update_in_place": lambda graph, job: update_in_place.update_in_place(graph),
     "lower_products": lambda graph, job: lower_products.lower_products(graph),
     "use_onednn": _unless_portable(use_onednn.use_onednn),
@@ -65,6 +67,6 @@ class CpuTarget:
         if self.config.oplist or self.config.cluster_policy:
             return OwnPasses(last=compiling)
         return OwnPasses(
-            per_device=("update_in_place", "lower_products", "use_onednn"),
+            per_device=("share_scalars", "update_in_place", "lower_products", "use_onednn"),
             last=("lower_transposes", *compiling),
         )
