@@ -15,6 +15,9 @@ _PAIRWISE |= {"Any": "LogicalOr", "All": "LogicalAnd"}
 _SLAB_BYTES = 1 << 16
 """Below this size, an edge between two devices costs more than copying what it carries."""
 
+_SUMMED_SLAB_BYTES = 1 << 20
+"""Slabs that are summed can be larger, since cutting up their sum copies only one slab more."""
+
 
 class LocalBackend:
     """Lowers the collectives of one program to ordinary ops that read other devices' values."""
@@ -36,24 +39,30 @@ class LocalBackend:
         return dict.fromkeys(group.devices, whole)
 
     def reduce_scatter(self, b: Builder, group: Group, split: int) -> PerDevice:
-        return self._merge_parts(b, group, split, lambda parts: combine(b, parts, "Add"))
+        add = functools.partial(combine, b, reduction="Add")
+        return self._merge_parts(b, group, split, add, _SUMMED_SLAB_BYTES)
 
     def all_to_all(self, b: Builder, group: Group, join: int, split: int) -> PerDevice:
-        return self._merge_parts(b, group, split, lambda parts: b.concat(parts, join))
+        return self._merge_parts(b, group, split, lambda parts: b.concat(parts, join), _SLAB_BYTES)
 
     def _merge_parts(
-        self, b: Builder, group: Group, split: int, merge: Callable[[Sequence[Value]], Value]
+        self,
+        b: Builder,
+        group: Group,
+        split: int,
+        merge: Callable[[Sequence[Value]], Value],
+        slab_bytes: int,
     ) -> PerDevice:
         """Gives the i-th device the i-th parts of all operands, merged.
 
         If each of n devices fetched its own parts, that would take n * n edges, however small the
-        operands. So only as many devices merge as the operands have slabs of `_SLAB_BYTES`, and
+        operands. So only as many devices merge as the operands have slabs of `slab_bytes`, and
         each does so for its neighbours too. Of 8 devices with 2 slabs, the first merges the first
         half of all operands and splits it among devices 0 to 3, and the fifth does the rest.
         """
         count = len(group.devices)
         slab_count = (
-            max(1, group.operand.nbytes // _SLAB_BYTES) if group.operand.is_static else count
+            max(1, group.operand.nbytes // slab_bytes) if group.operand.is_static else count
         )
         mergers = max(n for n in range(1, min(count, slab_count) + 1) if count % n == 0)
         slabs = [_split(b.on(d), value, split, mergers) for d, value in group.values.items()]

@@ -3,6 +3,7 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import X4, T, compare, kinds
+from tf_dtensor_rewrite.collectives import local
 
 
 def test_each_device_waits_for_its_own_copy_of_a_control():
@@ -25,7 +26,10 @@ def test_each_device_waits_for_its_own_copy_of_a_control():
 
 @pytest.mark.parametrize("columns", [4, 1 << 11, 1 << 13])
 @pytest.mark.parametrize("count", [4, 16])
-def test_a_local_reduce_scatter_has_no_more_edges_than_its_data_calls_for(count, columns):
+def test_a_local_reduce_scatter_has_no_more_edges_than_its_data_calls_for(
+    count, columns, monkeypatch
+):
+    monkeypatch.setattr(local, "_SUMMED_SLAB_BYTES", 1 << 16)
     mesh, x = dr.Mesh({"x": count}), T((count, 16, columns), "x--")
     config = dr.Config(fuse=False)
     program = compare(lambda x: tf.reduce_sum(x, 0), x, mesh=mesh, config=config, out="x-")
