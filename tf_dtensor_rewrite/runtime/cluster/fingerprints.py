@@ -29,8 +29,9 @@ def fingerprint_tensors(tensors: Sequence[tf.Tensor | np.ndarray]) -> str:
             continue
         with blocks.on_host():
             items = tensor.reshape(1, -1) if isinstance(tensor, np.ndarray) else _one_row(tensor)
-            for start in range(0, math.prod(shape), _CHUNK_ITEMS):
-                chunk = items[:, start : start + _CHUNK_ITEMS]
+            starts = range(0, math.prod(shape), _CHUNK_ITEMS)
+            for start in starts:  # Even a slice of everything takes longer than a batch's digest.
+                chunk = items[:, start : start + _CHUNK_ITEMS] if len(starts) > 1 else items
                 digest.update(tf.fingerprint(chunk).numpy().tobytes())
     return digest.hexdigest()[:16]
 

@@ -159,7 +159,8 @@ class Cluster:
         words = np.frombuffer(data.ljust(_ROUND_BYTES), np.int64)
         row = tf_private.host_tensor(words[None], tf.int64)
         attrs = ("T", tf.int64.as_datatype_enum, "Nordering_token", 0)
-        with tf.init_scope(), tf.device(own_host()):
+        # Unlike tf.device, this holds for eager ops in the middle of a trace too, and is quick.
+        with tf_private.context.context().device(own_host()):
             try:
                 (rows,) = tf_private.run_op("CollectiveGatherV2", [row, *self._keys], attrs, 1)
             except tf.errors.OpError as error:
@@ -216,5 +217,7 @@ def _report(error: Any) -> list[Any]:
 
 def _brief(text: str) -> str:
     """The start of a text, on one line."""
-    line = "".join(c if c.isprintable() else " " for c in text[:_TEXT_BYTES])
+    line = text[:_TEXT_BYTES]
+    if not line.isprintable():
+        line = "".join(c if c.isprintable() else " " for c in line)
     return line.encode()[:_TEXT_BYTES].decode(errors="ignore")
