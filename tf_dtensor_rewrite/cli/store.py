@@ -25,7 +25,7 @@ from tf_dtensor_rewrite.cli.model import Feed, Source
 from tf_dtensor_rewrite.graph import Value
 from tf_dtensor_rewrite.layouts import Shape
 
-_PACK_SIZE = 32
+_PACK_SIZE = 16
 """TensorFlow's type inference takes time quadratic in the length of an Optional."""
 
 
