@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import tensorflow as tf
 
@@ -33,6 +35,20 @@ def test_the_search_shards_large_weights_and_its_flag_file_repeats_that(wide, co
     assert pieces(signature(convert(wide, f"--flagfile={kept}", name="again"))) == pieces(found)
 
 
+def test_a_memory_limit_needs_no_search(convert, tmp_path):
+    module = tf.Module()
+    module.keys = tf.Variable(normal(512, 4), name="keys")
+    module.__call__ = tf.function(
+        lambda x: {"y": tf.nn.softmax(x @ tf.transpose(module.keys)) @ module.keys},
+        [tf.TensorSpec([512, 4], name="x")],
+    )
+    source = save(module, tmp_path / "attention")
+    flags = "--mesh=data=2", "--layout=x=data,", "--memory_limit=100KiB", "--verify"
+    found = signature(convert(source, *flags))
+    assert_same(found(x=normal(512, 4)), signature(source)(x=normal(512, 4)), 1e-4)
+    assert float(re.search(r"peak memory ([\d.]+) KiB", convert.printed.out)[1]) <= 100
+
+
 def test_other_layout_flags_are_kept(wide, convert):
     assert (0, (64, 1024)) in pieces(signature(convert(wide, *AUTO, "--layout=up/kernel=model,")))
 
@@ -58,7 +74,8 @@ def test_the_weights_of_a_frozen_graph_are_searched_too(convert, tmp_path):
         ((*AUTO, "--memory_limit=1KiB"), "least memory found"),
         ((*AUTO, "--memory_limit=lots"), "not an amount"),
         ((*AUTO, "--bandwidth=modle=1G"), "'modle'"),
-        (("--mesh=model=4", "--memory_limit=1G"), "--layout=auto"),
+        (("--mesh=model=4", "--flops=1G"), "--layout=auto"),
+        (("--mesh=model=4", "--memory_limit=1KiB"), "largest tensors"),
     ],
 )
 def test_what_the_search_cannot_do_is_refused(mlp, refusal, flags, words):

@@ -43,6 +43,21 @@ def compare(fn, *inputs, mesh, tol=1e-4):
             assert_holds(*pair, tol)
 
 
+@check
+def attention_over_a_sharded_sequence_fits_a_limit(folder):
+    def layers(x):
+        places = tf.range(x.shape[1])
+        for _ in range(3):
+            scores = tf.where(places[:, None] >= places, tf.matmul(x, x, transpose_b=True), -1e9)
+            x = tf.tanh(tf.nn.softmax(scores) @ x)
+        return x
+
+    x, config = T((4, 256, 4), "-x-"), dr.Config(memory_limit=150_000)
+    sharded = dr.function(grad(layers), config=config)
+    assert_holds(*sharded(x.sharded(dr.Mesh(X4))), *grad(layers)(x.plain()))
+    assert sharded.lower(x.sharded(dr.Mesh(X4))).recomputed
+
+
 def everyones(value):
     """What each device's process has for a number."""
     spec = dr.TensorSpec([4], tf.float64, layout("x", dr.Mesh(X4)))

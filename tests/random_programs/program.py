@@ -1,13 +1,17 @@
 """Draws a mesh, inputs and a function from a seed, and checks it on both back ends."""
 
+import contextlib
+import dataclasses
 import random
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
-from tests.random_programs.steps import STEPS
+from tests.random_programs.steps import INFLATING, STEPS
 from tf_dtensor_rewrite.runtime.check import check
+from tf_dtensor_rewrite.targets.traits import _TRAITS
 
 DEVICES = 12
 MAX_ITEMS, MAX_RANK, MAX_DEPTH = 800, 4, 2
@@ -22,6 +26,7 @@ def check_seed(seed, backends=("local", "raw_ops")):
     shapes = [tuple(rng.choice(inputs).shape) for _ in range(rng.randint(0, 2))]
     variables = [top.placed(rng.choice([dr.Variable] * 3 + [plain]), shape) for shape in shapes]
     has_gradient, length, body_seed = rng.random() < 0.5, rng.randint(2, 7), rng.random()
+    is_in_time = seed % 3 == 2
 
     @tf.function(autograph=False)
     def program(*args):
@@ -30,7 +35,7 @@ def check_seed(seed, backends=("local", "raw_ops")):
             tape.watch(args if has_gradient else [])
             w.values = [x * tf.stop_gradient(x / x) for x in args]  # Puts NaN in the padding.
             w.exact = {x.ref() for x in w.values}
-            w.write(length)
+            w.write(length, STEPS + INFLATING * 12 if is_in_time else STEPS)
             results = [x for x in w.values if not x.consumers()] or w.values[-1:]
             loss = tf.add_n([tf.reduce_sum(tf.sin(result)) for result in results])
         if has_gradient:
@@ -40,7 +45,30 @@ def check_seed(seed, backends=("local", "raw_ops")):
 
     for backend in backends:
         config = dr.Config(collectives=backend, fuse=seed % 4 == 0)  # Compiling takes time.
-        check(dr.function(program, mesh=mesh, config=config), *inputs)
+        with chunks_of(rng.choice([8, 32, 128])) if is_in_time else contextlib.nullcontext():
+            if is_in_time and rng.random() < 0.7:
+                config = with_tight_limit(config, program, mesh, inputs, rng.uniform(0.3, 1))
+            check(dr.function(program, mesh=mesh, config=config), *inputs)
+
+
+def chunks_of(size):
+    small = {kind: dataclasses.replace(own, chunk_bytes=size) for kind, own in _TRAITS.items()}
+    return mock.patch.dict(_TRAITS, small)
+
+
+def with_tight_limit(config, program, mesh, inputs, share):
+    """The limit is a share of what the program takes without one, or else the least it can take."""
+
+    def peak(limit):
+        limited = dataclasses.replace(config, memory_limit=limit)
+        return dr.function(program, mesh=mesh, config=limited).lower(*inputs).peak_bytes_per_device
+
+    limit = max(1, share * peak(None))
+    try:
+        assert peak(limit) <= limit
+    except dr.MemoryLimitError as refusal:
+        limit = refusal.least_bytes
+    return dataclasses.replace(config, memory_limit=limit)
 
 
 def plain(value, layout):
@@ -69,10 +97,10 @@ class Writer:
         self.variables, self.depth = variables, depth
         self.values, self.exact, self.extras = [], set(), []
 
-    def write(self, count):
+    def write(self, count, steps=STEPS):
         """Writes some steps, and returns the last value."""
         while count:
-            step, x = self.rng.choice(STEPS), self.pick()
+            step, x = self.rng.choice(steps), self.pick()
             is_exact = x.ref() in self.exact
             if x.shape.rank not in step.ranks or (step.jumps and not is_exact):
                 continue

@@ -305,3 +305,30 @@ def call(w, x):
     if w.rng.random() < 0.5:
         return tf.function(w.body(), autograph=False)(x)
     return tf.recompute_grad(w.body(captures=False))(x)
+
+
+# Chains of large intermediates, for the programs that are split in time.
+
+
+def attend(w, x):
+    rows = x.shape[-2] * w.rng.choice([1, 5, 7])
+    long = tf.tanh(tf.einsum("ls,...sd->...ld", w.operand([rows, x.shape[-2]]), x))
+    q, k, v = (w.relaid(long) if w.rng.random() < 0.4 else long for _ in "qkv")
+    scores, places = tf.matmul(q, k, transpose_b=True), tf.range(rows)
+    if w.rng.random() < 0.7:
+        distances = places[:, None] - places
+        mask = (distances >= w.rng.choice([0, 1])) & (distances < w.rng.choice([3, rows]))
+        scores = tf.where(mask, scores, -1e9)
+    weights = tf.nn.softmax(scores)
+    if w.rng.random() < 0.3:
+        weights = tf.nn.experimental.stateless_dropout(weights, 0.25, [1, 2])
+    return (weights @ v)[..., : x.shape[-2], :]
+
+
+def widen_and_reduce(w, x):
+    wide = tf.sin(x[..., None] * w.operand([w.rng.choice([13, 40])]))
+    reduce = w.rng.choice([tf.reduce_mean, tf.reduce_logsumexp, tf.math.reduce_variance])
+    return reduce(w.relaid(wide) if w.rng.random() < 0.3 else wide, -1)
+
+
+INFLATING = [Step(attend, ranks=MATRICES), Step(widen_and_reduce, ranks=range(1, 4))]

@@ -92,7 +92,7 @@ def fit_by_microbatches(partition: Callable[[int], Graph], limit: float) -> Grap
 
 
 def _refusal(limit: float, least: Timeline) -> MemoryLimitError:
-    """Says what the smallest plan holds at its peak. Tensors of one type share a line."""
+    """Says what the smallest plan holds at its peak. Tensors of one type are counted together."""
     groups = collections.defaultdict(list)
     for buffer in least.at_peak():
         value = buffer.value
@@ -103,12 +103,12 @@ def _refusal(limit: float, least: Timeline) -> MemoryLimitError:
         (_, dtype, shape), first = key, groups[key][0].value
         source = str(first.node.origin) if first.node else repr(first.name)
         tensors = f"{len(groups[key])} x {dtype.name}{list(shape or ())}"
-        lines.append(f"  {in_bytes(sizes[key])} in {tensors}, such as {source}")
+        lines.append(f"{in_bytes(sizes[key])} in {tensors}, such as {source}")
     peak = int(least.bytes.max())
     return MemoryLimitError(
         f"The function does not fit the memory limit of {limit:.0f} bytes ({in_bytes(limit)}) a "
         f"device. The least memory found is {peak} bytes ({in_bytes(peak)}). Raise the limit, "
-        "shard over more devices, or use a smaller batch. The largest tensors on a device are:\n"
-        + "\n".join(lines),
+        "shard over more devices, or use a smaller batch. The largest tensors on a device are "
+        f"{'; '.join(lines)}.",
         peak,
     )

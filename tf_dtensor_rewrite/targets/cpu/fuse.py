@@ -13,6 +13,7 @@ from collections.abc import Hashable
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.components import components
 from tf_dtensor_rewrite.graph.kernels import is_tpu_build
+from tf_dtensor_rewrite.graph.ops import ON_EACH_DEVICE
 from tf_dtensor_rewrite.grappler_like.cluster.compile import compile_clusters
 from tf_dtensor_rewrite.grappler_like.cluster.levels import find_clusters
 from tf_dtensor_rewrite.targets.cpu.fusion_policy import family, is_worthwhile
@@ -22,7 +23,8 @@ def fuse(graph: Graph) -> Graph:
     if is_tpu_build():  # That build's XLA cannot compile for CPUs.
         return graph
     for node in graph.nodes:
-        for region in node.regions:
+        # A chunk stays in the cache anyway, and each of its branches would have to be compiled.
+        for region in () if ON_EACH_DEVICE in node.attrs else node.regions:
             fuse(region)
     kinds = {node: (node.device, kind) for node in graph.nodes if (kind := family(node))}
     sinking = {node for node in kinds if _belongs_with_users(node)}
