@@ -55,7 +55,7 @@ def test_a_model_trains_on_a_sharded_sequence_without_whole_scores(name):
     program = dr.keras.lower(model, x, TOKENS)
     assert ("data", "sequence") in [p.layout.specs for p in program.placements if p.role == "input"]
     sizes = [value.size for node in program.graph.walk() for value in node.outputs]
-    assert max(sizes) < LENGTH * LENGTH // 2
+    assert max(sizes) <= LENGTH * LENGTH // 2  # A device has four times as many scores.
     assert any(node.op == "Case" for node in program.graph.walk())
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 
 from tf_dtensor_rewrite.collectives import abstract
-from tf_dtensor_rewrite.graph import Node, Value, ops
+from tf_dtensor_rewrite.graph import Graph, Node, Value, ops
 from tf_dtensor_rewrite.graph.trips import runs
 from tf_dtensor_rewrite.rules import rule_for
 from tf_dtensor_rewrite.rules.row_loops import ROW_FUNCTION
@@ -71,6 +71,15 @@ def flops(node: Node) -> int:
 def is_product(node: Node) -> bool:
     """Whether an op does more than one operation for each item that it reads or makes."""
     return flops(node) > max((value.size for value in (*node.inputs, *node.outputs)), default=0)
+
+
+def reaching_products(graph: Graph) -> set[Value]:
+    """The values that go into a product, a region or a result. The others only feed effects."""
+    found = set(graph.results)
+    for node in reversed(graph.nodes):
+        if node.regions or is_product(node) or not found.isdisjoint(node.outputs):
+            found.update(node.inputs)
+    return found
 
 
 def _is_real(value: Value) -> bool:

@@ -6,9 +6,9 @@ import dataclasses
 import numpy as np
 
 from tf_dtensor_rewrite.collectives import abstract
-from tf_dtensor_rewrite.cost.flops import flops, is_product
+from tf_dtensor_rewrite.cost.flops import flops, reaching_products
 from tf_dtensor_rewrite.cost.memory import Buffer, Timeline
-from tf_dtensor_rewrite.graph import Graph, Origin, Value
+from tf_dtensor_rewrite.graph import Graph, Origin
 from tf_dtensor_rewrite.graph.ir import BRANCHES
 from tf_dtensor_rewrite.graph.ops import RECOMPUTED
 from tf_dtensor_rewrite.graph.trips import repeats
@@ -38,7 +38,7 @@ def memory_by_kind(graph: Graph, timeline: Timeline) -> dict[str, np.ndarray]:
     A variable is a weight if it reaches a product or a result. Other variables only help to update
     weights, or count something. Buffers are the results of collectives, and unsummed gradients.
     """
-    used = _reaching_products(graph)
+    used = reaching_products(graph)
 
     def kind(buffer: Buffer) -> str:
         value, node = buffer.value, buffer.value.node
@@ -53,14 +53,6 @@ def memory_by_kind(graph: Graph, timeline: Timeline) -> dict[str, np.ndarray]:
     for buffer in timeline.buffers:
         groups[kind(buffer)].append(buffer)
     return {name: timeline.part(groups[name]) for name in KINDS}
-
-
-def _reaching_products(graph: Graph) -> set[Value]:
-    found = set(graph.results)
-    for node in reversed(graph.nodes):
-        if node.regions or is_product(node) or not found.isdisjoint(node.outputs):
-            found.update(node.inputs)
-    return found
 
 
 def find_recomputed(graph: Graph) -> list[Recomputed]:

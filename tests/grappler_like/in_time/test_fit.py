@@ -65,6 +65,22 @@ def test_an_activation_that_several_devices_hold_is_kept_in_parts():
     assert "all_gather" in kinds(limited(0.8, grad(chain), *inputs))
 
 
+def test_the_gradients_of_replicated_weights_wait_for_their_updates_in_parts(config):
+    def step(x, *weights):
+        with tf.GradientTape() as tape:
+            for w in weights:
+                x = tf.tanh(x @ w * 0.05)
+        for w, gradient in zip(weights, tape.gradient(x, weights)):
+            w.assign_sub(0.1 * gradient)
+        return x
+
+    inputs = T((8, 384), "x-"), *[T((384, 384), variable=True)] * LAYERS
+    program = limited(0.85, step, *inputs, mesh={"x": 4}, collectives=config.collectives)
+    assert set(kinds(program)) == {"reduce_scatter", "all_gather"}
+    assert program.bytes_per_device == plan(step, *inputs, mesh={"x": 4}).bytes_per_device
+    assert not program.recomputed
+
+
 def test_no_effect_and_no_draw_is_repeated():
     calls = []
 

@@ -16,6 +16,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Origin, Value
 from tf_dtensor_rewrite.graph.effects import effect_edges
+from tf_dtensor_rewrite.graph.ops import RECOMPUTED
 from tf_dtensor_rewrite.graph.outline import in_order, structure
 from tf_dtensor_rewrite.grappler_like.in_time.chain_collectives import with_collectives
 from tf_dtensor_rewrite.grappler_like.in_time.chains import Chain, find_chains
@@ -110,6 +111,8 @@ class _Loops:
         for node in chunked.walk():
             if node.op == "While":
                 place_loop(node)
+        for node in chunked.nodes:  # These are small, so XLA may merge them with the first ones.
+            node.attrs = {name: value for name, value in node.attrs.items() if name != RECOMPUTED}
         return prune(chunked)
 
 

@@ -18,10 +18,12 @@ from tf_dtensor_rewrite.errors import MemoryLimitError, UnsupportedError
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.grappler_like.in_time.chunk_chains import Chunking, chunk_chains
 from tf_dtensor_rewrite.grappler_like.in_time.recompute import recompute
+from tf_dtensor_rewrite.grappler_like.in_time.shard_gradients import shard_gradients
 from tf_dtensor_rewrite.rules.random_blocks import open_random_blocks
 from tf_dtensor_rewrite.targets.traits import traits_of
 
-_BISECTIONS = 4
+_STEPS = 15
+"""The share that is recomputed goes from none to all in this many steps."""
 
 _CHUNKS_IN_LIMIT = 64
 """Under a tight limit, a chunk is no more than one part in this many of it."""
@@ -44,30 +46,31 @@ def fit_memory(program: Graph, limit: float | None, schedule: Callable[[Graph], 
     if limit is None:
         return open_random_blocks(chunk_chains(program, usual))
 
+    def measure(trial: Graph) -> Timeline:
+        trial = schedule(trial)
+        return timeline(trial, Devices(trial.meshes()))
+
     @functools.cache
     def chunked(chunking: Chunking) -> Graph:
         return open_random_blocks(chunk_chains(program.copy(), chunking))
 
-    def measure(chunking: Chunking, share: float) -> Timeline:
-        trial = schedule(recompute(chunked(chunking).copy(), share))
-        return timeline(trial, Devices(trial.meshes()))
+    def thrifty(chunking: Chunking, share: float) -> Graph:
+        return shard_gradients(recompute(chunked(chunking).copy(), share))
 
-    least = measure(usual, 0)
+    least = measure(chunked(usual).copy())
     if least.bytes.max() <= limit:
         return chunked(usual)
     small = max(1, min(usual.chunk_bytes, int(limit / _CHUNKS_IN_LIMIT)))
     for chunking in (Chunking(small), Chunking(small, ratio=1.5, rereads=8)):
-        if (found := measure(chunking, 1)).bytes.max() > limit:
+        if (found := measure(thrifty(chunking, 1))).bytes.max() > limit:
             least = min(least, found, key=lambda each: each.bytes.max())
             continue
-        if chunking != usual and measure(chunking, 0).bytes.max() <= limit:
-            return chunked(chunking)
-        too_little, enough = 0.0, 1.0
-        for _ in range(_BISECTIONS):
-            share = (too_little + enough) / 2
-            fits = measure(chunking, share).bytes.max() <= limit
-            too_little, enough = (too_little, share) if fits else (share, enough)
-        return recompute(chunked(chunking), enough)
+        too_little, enough = -1, _STEPS
+        while enough - too_little > 1:
+            middle = (too_little + enough) // 2
+            fits = measure(thrifty(chunking, middle / _STEPS)).bytes.max() <= limit
+            too_little, enough = (too_little, middle) if fits else (middle, enough)
+        return thrifty(chunking, enough / _STEPS)
     raise _refusal(limit, least)
 
 

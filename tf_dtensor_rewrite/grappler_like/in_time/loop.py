@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import abstract
-from tf_dtensor_rewrite.collectives.block import identity
+from tf_dtensor_rewrite.collectives.block import identity, zero
 from tf_dtensor_rewrite.collectives.rows import join_rows
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.attrs import defaults
@@ -117,22 +117,22 @@ def _is_first_gather(node: Node, chunk: Graph) -> bool:
 
 
 def _start(b: Builder, count: int, part: Value, combination: int | str) -> Value:
-    if isinstance(combination, int):
-        return b.Fill([count, part.size], b.const(0, part.dtype))
+    if isinstance(combination, int):  # A GPU has no kernel that updates a stack of bfloat16.
+        dtype = tf.float32 if part.dtype == tf.bfloat16 else part.dtype
+        return b.Fill([count, part.size], b.const(zero(dtype), dtype))
     is_short = combination == "Add" and part.dtype.is_floating and part.dtype.size < 4
     dtype = tf.float32 if is_short else part.dtype
     return b.Fill(b.shape(part), b.const(identity(combination, dtype), dtype))
 
 
 def _combine(b: Builder, index: Value, total: Value, part: Value, combination: int | str) -> Value:
+    part = b.cast(part, total.dtype)
     if isinstance(combination, int):
-        return b.TensorScatterUpdate(
-            total, b.Reshape(index, [1, 1]), b.reshape(part, [1, part.size])
-        )
-    return b.op(_COMBINING_OPS[combination], total, b.cast(part, total.dtype))
+        row = b.reshape(part, [1, part.size])
+        return b.TensorScatterUpdate(total, b.Reshape(index, [1, 1]), row)
+    return b.op(_COMBINING_OPS[combination], total, part)
 
 
 def _finish(b: Builder, total: Value, part: Value, combination: int | str) -> Value:
-    if isinstance(combination, int):
-        return join_rows(b, total, part.sizes, combination)
-    return b.cast(total, part.dtype)
+    total = b.cast(total, part.dtype)
+    return join_rows(b, total, part.sizes, combination) if isinstance(combination, int) else total
