@@ -21,7 +21,8 @@ def _default_bf16_max_group_size() -> int:
 
 
 def _is_at_least(value: Any, kind: type, least: int) -> bool:
-    return bool(isinstance(value, kind) and not isinstance(value, bool) and value >= least)
+    is_of_kind = isinstance(value, kind) and not isinstance(value, bool)
+    return is_of_kind and bool(value >= least)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -120,7 +120,7 @@ def _group(graph: Graph, inflated: Set[Value]) -> list[Chain]:
     sinks = [
         node
         for node in graph.nodes
-        if not inflated.isdisjoint(node.inputs) and not inflated.issuperset(node.outputs)
+        if not inflated.isdisjoint(node.inputs) and not inflated >= set(node.outputs)
     ]
     if not sinks:
         return []

@@ -25,8 +25,6 @@ from tf_dtensor_rewrite.targets.traits import traits_of
 _STEPS = 15
 """The share that is recomputed goes from none to all in this many steps."""
 
-_CHUNKS_IN_LIMIT = 64
-"""Under a tight limit, a chunk is no more than one part in this many of it."""
 
 _LITTLE_GAIN = 0.99
 _LARGEST_JUMP = 8
@@ -60,8 +58,7 @@ def fit_memory(program: Graph, limit: float | None, schedule: Callable[[Graph], 
     least = measure(chunked(usual).copy())
     if least.bytes.max() <= limit:
         return chunked(usual)
-    small = max(1, min(usual.chunk_bytes, int(limit / _CHUNKS_IN_LIMIT)))
-    for chunking in (Chunking(small), Chunking(small, ratio=1.5, rereads=8)):
+    for chunking in _ever_more_eager(usual, int(least.bytes.max())):
         if (found := measure(thrifty(chunking, 1))).bytes.max() > limit:
             least = min(least, found, key=lambda each: each.bytes.max())
             continue
@@ -72,6 +69,12 @@ def fit_memory(program: Graph, limit: float | None, schedule: Callable[[Graph], 
             too_little, enough = (too_little, middle) if fits else (middle, enough)
         return thrifty(chunking, enough / _STEPS)
     raise _refusal(limit, least)
+
+
+def _ever_more_eager(usual: Chunking, peak: int) -> list[Chunking]:
+    """These do not depend on the limit, so the least memory that an error reports can be had."""
+    small, smaller = (max(1, min(usual.chunk_bytes, peak // parts)) for parts in (64, 1024))
+    return [Chunking(small), Chunking(smaller, ratio=1.5, rereads=8)]
 
 
 def fit_by_microbatches(partition: Callable[[int], Graph], limit: float) -> Graph:

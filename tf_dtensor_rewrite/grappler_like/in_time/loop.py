@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import abstract
-from tf_dtensor_rewrite.collectives.block import identity, zero
+from tf_dtensor_rewrite.collectives.block import cut, identity, zero
 from tf_dtensor_rewrite.collectives.rows import join_rows
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.attrs import defaults
@@ -46,7 +46,8 @@ def run_chunks(b: Builder, split: Split, operands: Sequence[Value]) -> list[Valu
         return [*carries[:given], *ahead, *accumulate(b, index, carries)]
 
     first = call(b, fetch, [b.const(0), *operands])
-    carries = [*operands, *first, *(_start(b, split.count, *part) for part in parts)]
+    false = late_false(b, operands)
+    carries = [*operands, *first, *(_start(b, false, split.count, *part) for part in parts)]
     if first:  # The last chunk has nothing to fetch, so it runs after the loop.
         carries = repeat(b, split.count - 1, carries, trip)
         totals = accumulate(b, b.const(split.count - 1), carries)
@@ -116,13 +117,27 @@ def _is_first_gather(node: Node, chunk: Graph) -> bool:
     return largest < node.output.size and not any(each.op in abstract.KINDS for each in earlier)
 
 
-def _start(b: Builder, count: int, part: Value, combination: int | str) -> Value:
+def late_false(b: Builder, operands: Sequence[Value]) -> Value:
+    """False, but known only at run time.
+
+    TensorFlow would fold a Fill of a constant, and keep several copies of it between calls.
+    """
+    usable = (v for v in operands if v.dtype.is_floating and v.const is None and v.size)
+    if (value := next(usable, None)) is None:
+        return b.const(False)
+    item = b.reshape(cut(b, value, dict.fromkeys(range(value.rank), range(1))), ())
+    return b.Less(item, item)
+
+
+def _start(b: Builder, false: Value, count: int, part: Value, combination: int | str) -> Value:
     if isinstance(combination, int):  # A GPU has no kernel that updates a stack of bfloat16.
         dtype = tf.float32 if part.dtype == tf.bfloat16 else part.dtype
-        return b.Fill([count, part.size], b.const(zero(dtype), dtype))
-    is_short = combination == "Add" and part.dtype.is_floating and part.dtype.size < 4
-    dtype = tf.float32 if is_short else part.dtype
-    return b.Fill(b.shape(part), b.const(identity(combination, dtype), dtype))
+        shape, item = b.const([count, part.size]), b.const(zero(dtype), dtype)
+    else:
+        is_short = combination == "Add" and part.dtype.is_floating and part.dtype.size < 4
+        dtype = tf.float32 if is_short else part.dtype
+        shape, item = b.shape(part), b.const(identity(combination, dtype), dtype)
+    return b.Fill(shape, b.SelectV2(false, item, item))
 
 
 def _combine(b: Builder, index: Value, total: Value, part: Value, combination: int | str) -> Value:

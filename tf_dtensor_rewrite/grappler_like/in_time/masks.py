@@ -92,8 +92,8 @@ def _largest_by_group(b: Builder, bias: Value) -> Value:
     size = _group_size(width)
     shape, margins = [*rows, -(-width // size), size], [[0, 0]] * len(rows) + [[0, -width % size]]
     if bias.const is not None:
-        groups = np.pad(bias.const.astype(np.float32), margins, "edge").reshape(shape)
-        return b.const(groups.max(axis=-1))
+        padded = np.pad(bias.const.astype(np.float32), margins, "edge")
+        return b.const(padded.reshape(shape).max(axis=-1))
     groups = b.reshape(b.PadV2(bias, margins, -np.inf) if width % size else bias, shape)
     return b.SelectV2(b.IsNan(b.Sum(groups, -1)), np.nan, b.Max(groups, -1))
 
@@ -137,7 +137,7 @@ def skip_masked(chunk: Graph) -> Graph:
     later = [node for node in chunk.nodes if node in following]
     b = Builder([n for n in chunk.nodes if n not in inside and n not in later]).at(softmax)
     size = _group_size(width)
-    starts, others = np.arange(0, width, size, np.int32), list(range(is_needed.rank))
+    starts, others = np.arange(0, width, size, dtype=np.int32), list(range(is_needed.rank))
     first = b.Min(b.SelectV2(is_needed, starts, width), others)
     last = b.Max(b.SelectV2(is_needed, np.minimum(starts + size, width) - 1, 0), others)
 

@@ -203,7 +203,12 @@ class _Rewrite:
         while stack:
             value = stack.pop()
             node = value.node
-            if node in self._repeatable and node not in found and value not in self._copies:
+            if (
+                node
+                and node in self._repeatable
+                and node not in found
+                and value not in self._copies
+            ):
                 found.add(node)
                 stack += node.inputs
         return found
