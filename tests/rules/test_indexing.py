@@ -54,7 +54,7 @@ def test_a_table_is_never_gathered(config, fn, inputs, out, rows):
 
 def test_a_sparse_update_happens_in_place():
     program = compare(lambda *a: [scatter_add(*a)][:0], VARIABLE, IDS, ROWS)
-    ops = {node.op for node in program.graph.walk()}
+    ops = {node.op for node in program.graph_def.node}
     assert "ResourceScatterAdd" in ops
     assert not ops & {"ReadVariableOp", "AssignVariableOp"}
 

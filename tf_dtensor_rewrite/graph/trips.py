@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.ir import LOOPS
 
+RARE = "_rare"
+"""Marks a loop that usually makes no trip, or an If that usually takes its second branch. Plans
+leave out what is rare, and state this attribute's text as their assumption."""
+
 # For `counter OP bound`: which way the counter must move, and whether the bound itself passes.
 _COMPARISONS = {"Less": (1, 0), "LessEqual": (1, 1), "Greater": (-1, 0), "GreaterEqual": (-1, 1)}
 _STEPS = {"Add": 1, "AddV2": 1, "Sub": -1}
@@ -25,7 +29,9 @@ def runs(graph: Graph, times: int = 1) -> Iterator[tuple[Node, int]]:
 
 
 def regions_that_run(node: Node) -> list[Graph]:
-    """Leaves out the branch in which a failed tf.debugging check gathers what it shows."""
+    """Leaves out what is rare, and the branch in which a failed check gathers what it shows."""
+    if RARE in node.attrs:
+        return [] if node.op in LOOPS else [node.regions[1]]
     if not node.op.endswith("If"):
         return list(node.regions)
     then, otherwise = node.regions
@@ -34,6 +40,11 @@ def regions_that_run(node: Node) -> list[Graph]:
     false = {param for param, operand in pairs if _original(operand) is predicate}
     fails = any(n.op == "Assert" and _original(n.inputs[0]) in false for n in otherwise.nodes)
     return [then] if fails else [then, otherwise]
+
+
+def assumptions(graph: Graph) -> list[str]:
+    """What must hold for the rare parts of a graph not to run."""
+    return list(dict.fromkeys(node.attrs[RARE] for node in graph.walk() if RARE in node.attrs))
 
 
 def repeats(node: Node) -> int:

@@ -2,6 +2,7 @@
 
 Each device then gives the items that it has and zeros for the others, and the sum is the answer.
 For rows 0-3 on one device and 4-7 on another, the indices [1, 6] give [row 1, 0] and [0, row 6].
+If the indices are sharded over the same axis, they may instead be sent to their owners: `routes.py`.
 """
 
 import functools
@@ -11,9 +12,13 @@ from typing import Any
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.block import Block, identity, mask_padding
+from tf_dtensor_rewrite.collectives.dispatch import Round
 from tf_dtensor_rewrite.graph import Builder, Node, Value
+from tf_dtensor_rewrite.graph.lookup_ops import CHECK_IDS
+from tf_dtensor_rewrite.graph.ops import VIEWS
 from tf_dtensor_rewrite.layouts.layout import block_size
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
+from tf_dtensor_rewrite.rules.routes import Route, dispatch_at, route_at, routing
 from tf_dtensor_rewrite.rules.rule import Rule, rule
 from tf_dtensor_rewrite.rules.site import Site
 from tf_dtensor_rewrite.targets.traits import traits_of
@@ -24,8 +29,6 @@ BY_EXAMPLE = "_by_example"
 ONE_OWNER = "_one_owner"
 """Marks the mask of a lookup: at most one device gives each item. See `keep_gathered_bits`."""
 
-_SMALL_TABLE = 1 << 14
-
 
 def local_indices(site: Site, indices: Value, factor: str, *, check: bool) -> tuple[Value, Value]:
     """Global indices along a sharded factor as indices into this device's block, and which hit it.
@@ -34,15 +37,23 @@ def local_indices(site: Site, indices: Value, factor: str, *, check: bool) -> tu
         check: Whether an index outside the whole dimension raises. If not, it hits no block.
     """
     b, size = site.b, site.factors.sizes[factor]
-    indices = b.cast(indices, _index_type(indices))
-    if check and traits_of(site.mesh).raises_on_bad_index:
-        indices = _checked(b, indices, size)
+    indices = usable(site, indices, factor) if check else b.cast(indices, _index_type(indices))
     start = site.offset(factor, indices.dtype)
     step = block_size(size, site.mesh.count(site.axes.get(factor, ())))
     stop = b.Minimum(b.AddV2(start, step), size)
     return b.Sub(indices, start), b.LogicalAnd(
         b.GreaterEqual(indices, start), b.Less(indices, stop)
     )
+
+
+def usable(site: Site, indices: Value, factor: str) -> Value:
+    """Indices of at least 32 bits, which raise where the kernel would have for a bad one."""
+    b, size = site.b, site.factors.sizes[factor]
+    indices = b.cast(indices, _index_type(indices))
+    are_checked = any(v.node and v.node.op == CHECK_IDS for v in site.node.inputs)
+    if are_checked or not traits_of(site.mesh).raises_on_bad_index:
+        return indices
+    return checked(b, indices, size)
 
 
 def _readable(site: Site, indices: Value, sizes: Any) -> Value:
@@ -82,18 +93,24 @@ def _index_type(indices: Value) -> tf.DType:
     return tf.int64 if indices.dtype.size > 4 else tf.int32
 
 
-def _checked(b: Builder, indices: Value, size: int) -> Value:
+def checked(b: Builder, indices: Value, size: int) -> Value:
     """The same indices, but using them raises TensorFlow's own error if one is out of range.
 
-    They are looked up in a table of zeros as long as the whole dimension, and the zeros are added.
+    If one is, they are looked up in a table of zeros as long as the whole dimension. Otherwise
+    that lookup has no indices and a table of one item. Its sum, which is zero, is added.
     """
-    length, probes = b.const([size], indices.dtype), indices
-    if size > _SMALL_TABLE:  # A long table is made only when it is sure to raise.
-        is_bad = b.LogicalOr(b.Less(indices, 0), b.GreaterEqual(indices, size))
-        length = b.SelectV2(b.Any(b.Reshape(is_bad, [-1]), 0), length, 1)
+    every = list(range(indices.rank))
+    is_bad = b.LogicalOr(
+        b.Less(b.Min(indices, every), 0), b.GreaterEqual(b.Max(indices, every), size)
+    )
+    if indices.rank:
+        whole = b.shape(indices)
+        probes = b.Slice(indices, b.ZerosLike(whole), b.Mul(whole, b.cast(is_bad, whole.dtype)))
+    else:
         probes = b.SelectV2(is_bad, indices, 0)
+    length = b.SelectV2(is_bad, b.const([size], indices.dtype), 1)
     zeros = b.GatherV2(b.Fill(length, b.const(0, tf.uint8)), probes, 0)
-    return b.AddV2(indices, b.cast(zeros, indices.dtype))
+    return b.AddV2(indices, b.Sum(b.cast(zeros, indices.dtype), every))
 
 
 def _only_hits(site: Site, items: Value, hit: Value, unindexed: Iterable[int]) -> Value:
@@ -115,6 +132,19 @@ def _adds_up(dtype: tf.DType) -> bool:
     return bool(dtype.is_numeric and not dtype.is_quantized) or dtype.is_bool
 
 
+def _masks_single_items(node: Node) -> bool:
+    """Whether a gather keeps the numbers that a mask selects, as in making a tensor ragged.
+
+    The mask is whole, and the indices take as much room as the result. Gathering the operand then
+    moves half of what a sum of the result could, and its size is known.
+    """
+    table, indices = node.inputs[:2]
+    while indices.node and indices.node.op in VIEWS:
+        indices = indices.node.inputs[0]
+    mask = indices.node.inputs[0] if indices.node and indices.node.op == "Where" else None
+    return mask is not None and mask.shape == table.shape and not table.is_handle
+
+
 @rule("Gather GatherV2 ResourceGather")
 def gather(node: Node) -> Rule | None:
     table, indices = node.inputs[:2]
@@ -125,24 +155,49 @@ def gather(node: Node) -> Rule | None:
     axis %= table.rank
     dims = letters(table.rank)
     picks = LETTERS[table.rank : table.rank + indices.rank - batch]
-    row, dtype = dims[axis], node.output.dtype
+    row, dtype, is_lookup = dims[axis], node.output.dtype, axis == 0
 
     def lower(site: Site) -> list[Value] | Value:
         b, wanted = site.b, site.masked(1, 0)
         if row not in site.axes:
             return site.apply({1: wanted})
         wanted = _readable(site, wanted, table.sizes[axis])
+        if (route := route_at(site)) and route.is_routed:
+            return fetch_rows(site, route, usable(site, wanted, row))
         local, hit = local_indices(site, wanted, row, check=True)
         (rows,) = site.apply({1: b.SelectV2(hit, local, 0)}, Tindices=local.dtype)
         unindexed = [*range(batch, axis), *range(axis + len(picks), rows.rank)]
         return _only_hits(site, rows, hit, unindexed)
 
-    return Rule(
-        f"{dims},{dims[:batch]}{picks}->{dims[:axis]}{picks}{dims[axis + 1 :]}",
-        whole="" if _adds_up(dtype) and table.sizes[axis] else row,
-        reduction=_merging(dtype),
-        lower=lower,
-    )
+    mapping = f"{dims},{dims[:batch]}{picks}->{dims[:axis]}{picks}{dims[axis + 1 :]}"
+    if not (_adds_up(dtype) and table.sizes[axis]) or _masks_single_items(node):
+        return Rule(mapping, whole=row, lower=lower)
+    plain = Rule(mapping, reduction=_merging(dtype), lower=lower)
+    return routing(plain, node, row, picks, dims[1:]) if is_lookup else plain
+
+
+def fetch_rows(site: Site, route: Route, ids: Value) -> Value:
+    """A row of the first operand for each id, from its owner. Zeros where the group has none."""
+    b, dispatch = site.b, dispatch_at(site, route, ids)
+    columns = range(1, site.inputs[0].rank)
+
+    def answer(turn: Round, so_far: Value | None, table: Value) -> Value:
+        b, asked = turn.b, turn.b.Maximum(turn.asked, 0)
+        if table.is_resource:
+            rows = turn.fetch(b.ResourceGather(table, asked, dtype=table.content))
+        else:
+            rows = turn.fetch(b.GatherV2(table, asked, 0))
+        if so_far is None:
+            return rows
+        is_new = b.reshape(b.GreaterEqual(turn.slots, 0), [ids.size, *(1 for _ in columns)])
+        return b.SelectV2(is_new, rows, so_far)
+
+    rows = dispatch.run(b, answer, site.inputs[0])
+    assert rows is not None
+    is_complete = route.owners.axes == route.owners.group_axes
+    if not (is_complete and traits_of(site.mesh).raises_on_bad_index):
+        rows = _only_hits(site, rows, b.GreaterEqual(dispatch.tickets, 0), columns)
+    return b.reshape(rows, [*ids.sizes, *rows.sizes[1:]])
 
 
 @rule("GatherNd ResourceGatherNd")
@@ -168,9 +223,10 @@ def gather_points(node: Node) -> Rule | None:
         (items,) = site.apply({1: local}, Tindices=local.dtype)
         return _only_hits(site, items, hit, range(len(picks), items.rank))
 
+    may_be_sharded = _adds_up(dtype) and 0 not in table.sizes and not _masks_single_items(node)
     return Rule(
         f"{dims},{picks}_->{picks}{dims[depth:]}",
-        whole="" if _adds_up(dtype) and 0 not in table.sizes else indexed,
+        whole="" if may_be_sharded else indexed,
         reduction=_merging(dtype),
         lower=lower,
     )

@@ -12,17 +12,25 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.grappler_like.expand.expand import expand_steps
 from tf_dtensor_rewrite.grappler_like.expand.ops import local_value
 from tf_dtensor_rewrite.grappler_like.mixed_precision_reduce import mixed_precision_reduce
-from tf_dtensor_rewrite.grappler_like.plan.assignment import Assignment, Port, assign, choose
+from tf_dtensor_rewrite.grappler_like.plan.assignment import Assignment, Port, choose
 from tf_dtensor_rewrite.grappler_like.plan.decisions import Decision
 from tf_dtensor_rewrite.grappler_like.plan.plan_sharding import plan_as_decided
+from tf_dtensor_rewrite.grappler_like.plan.route_ids import assign_shared
 from tf_dtensor_rewrite.layouts import Axes, Mesh
+from tf_dtensor_rewrite.rules.routes import RoutingRule
 from tf_dtensor_rewrite.search.problem import Cost, Hold, Move, Subject
 from tf_dtensor_rewrite.search.uniform import can_split
 
 Option = tuple[str, ...]
-"""For each mesh axis, the factor that it shards; or `UNUSED`, or `PENDING` for a sum not taken."""
+"""For each mesh axis, the factor that it shards; or `UNUSED`, or `PENDING` for a sum not taken.
+
+Where a lookup routes its ids, an axis shards two factors, and the entry has both their letters.
+"""
 
 UNUSED, PENDING = "", "+"
+
+_IMPOSSIBLE = 1e3
+"""Seconds that no plan is worth. An infinite cost would upset the integer program."""
 
 
 class Prices:
@@ -44,6 +52,8 @@ class Prices:
         if isinstance(cost, Move):
             source = self.assignment(cost.source, first).results[cost.result]
             target = self.assignment(cost.target, last).operands[cost.operand]
+            if cost.is_variable and cost.target.node and source != target:
+                return _IMPOSSIBLE
             return self._reshard_seconds(source, target, cost.shape, cost.dtype)
         axes, _, results = self.assignment(cost.subject, first)
         if isinstance(cost, Hold):
@@ -56,21 +66,25 @@ class Prices:
         sizes = {} if subject.pinned else subject.factors.sizes
         minor = "".join(dim[1:] for dim in subject.factors.compounds)
         uses = [UNUSED, *(factor for factor in sizes if factor not in minor)]
+        if isinstance(rule := subject.rule, RoutingRule) and rule.items:
+            uses.append(rule.rows + rule.items[0])
         if subject.may_pend:
             uses.append(PENDING)
         options = [(*option[:axis], use, *option[axis + 1 :]) for use in uses]
         return tuple(
             each
             for use, each in zip(uses, options)
-            if use not in sizes
-            or can_split(sizes[use], self.mesh, self._axes(each)[use], self._config)
+            if all(
+                can_split(sizes[factor], self.mesh, self._axes(each)[factor], self._config)
+                for factor in use.strip(PENDING)
+            )
         )
 
     def _axes(self, option: Option) -> dict[str, Axes]:
         axes: dict[str, Axes] = {}
         for axis, use in zip(self.mesh.axes, option):
-            if use != UNUSED:
-                axes[use] = (*axes.get(use, ()), axis)
+            for factor in use:
+                axes[factor] = (*axes.get(factor, ()), axis)
         return axes
 
     def _assignment(self, subject: Subject, option: Option) -> Assignment:
@@ -82,7 +96,7 @@ class Prices:
         else:
             axes = self._axes(option)
             passing = axes.pop(PENDING, ())
-            found = assign(subject.factors, self.mesh, axes)
+            found = assign_shared(subject.factors, self.mesh, axes)
         linear = subject.rule.linear if subject.rule else (0,)
         leaves_sums = subject.rule is None or subject.rule.reduction == "Add"
         operands = tuple(
@@ -108,7 +122,7 @@ class Prices:
 
     def _expanded_seconds(self, subject: Subject, axes: tuple[tuple[str, Axes], ...]) -> float:
         """Expands the op alone, which shows its halos and its own collectives too."""
-        node, assignment = subject.node, assign(subject.factors, self.mesh, dict(axes))
+        node, assignment = subject.node, assign_shared(subject.factors, self.mesh, dict(axes))
         assert node is not None
         inputs = [
             dataclasses.replace(v, layout=k) for v, k in zip(node.inputs, assignment.operands)

@@ -55,7 +55,11 @@ class Work(NamedTuple):
 
 
 class Move(NamedTuple):
-    """The time of a reshard from a result of one subject to an operand of another."""
+    """The time of a reshard from a result of one subject to an operand of another.
+
+    Attributes:
+        is_variable: Whether the value is a variable's handle, which no reshard can move.
+    """
 
     source: Subject
     result: int
@@ -63,6 +67,7 @@ class Move(NamedTuple):
     operand: int
     shape: Shape
     dtype: tf.DType
+    is_variable: bool
 
 
 class Hold(NamedTuple):
@@ -192,8 +197,8 @@ class _Reader:
         made = source.subject.factors.results[source.result]
         is_ranked = len(made) == len(target.subject.factors.operands[operand]) == value.rank
         if is_ranked and value.size > 1 and value.const is None:
-            dtype = value.content or value.dtype
-            move = Move(source.subject, source.result, target.subject, operand, value.sizes, dtype)
+            moved = value.sizes, value.content or value.dtype, value.is_resource
+            move = Move(source.subject, source.result, target.subject, operand, *moved)
             self.costs[move, (source.decision, target.decision)] += times
 
     def hold(self, value: Value, share: float) -> None:

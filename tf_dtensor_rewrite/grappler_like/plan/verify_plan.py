@@ -14,6 +14,7 @@ from tf_dtensor_rewrite.grappler_like.plan.sharding_plan import (
     Version,
     Whole,
 )
+from tf_dtensor_rewrite.rules.routes import RoutingRule
 
 
 def verify_plan(plan: ShardingPlan) -> ShardingPlan:
@@ -51,7 +52,8 @@ def _problems(step: Step) -> Iterator[str]:
 
 
 def _division_problems(step: Divided) -> Iterator[str]:
-    axes = [axis for axes in step.assignment.axes.values() for axis in axes]
+    routed = step.rule.rows if isinstance(step.rule, RoutingRule) else ""
+    axes = [a for factor, axes in step.assignment.axes.items() if factor != routed for a in axes]
     if len(set(axes)) < len(axes) or not step.assignment.axes.keys() <= step.factors.sizes.keys():
         yield "an axis shards two factors, or a factor that must stay whole"
     for index, (version, needed) in enumerate(zip(step.operands, step.assignment.operands)):

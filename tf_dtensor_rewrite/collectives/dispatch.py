@@ -1,0 +1,265 @@
+"""Sends ids to the devices that own their rows, so that rows can travel by all-to-all.
+
+A device sorts its ids, drops the repeats, and writes each into the next free slot of the message
+for its owner. All messages have the same number of slots, the capacity, since collectives need
+static shapes. Take 8 rows on 2 devices, and a capacity of 2:
+
+    ids                  5  0  5  7  6
+    round 0, to rows 0-3     [0, empty]
+             to rows 4-7     [5, 6]
+    round 1, to rows 4-7     [7, empty]
+    tickets              2  0  2  6  3      4 slots for each earlier round, plus the slot
+
+Each owner answers with the rows in the same slots, and an id's ticket says where its row is. A
+gradient takes the same slots in the other direction, with those of repeated ids added up.
+
+The capacity is such that uniformly random ids need one round in 99 calls of 100. Any further rounds
+run in a loop, as often as the device with the fullest message needs, so the answer is exact
+whatever the ids.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_dtensor_rewrite.collectives import abstract
+from tf_dtensor_rewrite.collectives.block import block_index
+from tf_dtensor_rewrite.graph import Builder, Graph, Value
+from tf_dtensor_rewrite.graph.trips import RARE
+from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh
+from tf_dtensor_rewrite.layouts.layout import block_size
+from tf_dtensor_rewrite.targets.traits import traits_of
+
+_OVERFLOW_CHANCE = 0.01
+
+_ASSUMPTION = "Ids are taken to be uniformly random. Skewed ones take further rounds of all-to-all."
+
+
+class Owners(NamedTuple):
+    """Who holds the rows of a table, and which of them a device can reach.
+
+    Attributes:
+        axes: Those that shard the rows.
+        group_axes: Those among them along which ids travel. The rows that lie elsewhere along the
+            others are left to the devices there, which have the same ids.
+    """
+
+    mesh: Mesh
+    rows: int
+    axes: Axes
+    group_axes: Axes
+
+    @property
+    def count(self) -> int:
+        """The devices in a group."""
+        return self.mesh.count(self.group_axes)
+
+    @property
+    def block(self) -> int:
+        """The rows on each device."""
+        return block_size(self.rows, self.mesh.count(self.axes))
+
+    @property
+    def reach(self) -> int:
+        """The rows in a group."""
+        return self.count * self.block
+
+    @property
+    def id_dtype(self) -> tf.DType:
+        return id_dtype(self.mesh, self.block * self.mesh.count(self.axes))
+
+    def capacity(self, ids: int) -> int:
+        """The slots in each message, if every device has this many ids."""
+        is_wanted = -math.expm1(ids * math.log1p(-1 / max(self.rows, 2)))
+        slots = _poisson_bound(self.block * is_wanted, _OVERFLOW_CHANCE / self.count**2)
+        return min(slots, ids, self.block)
+
+    def keys(self, b: Builder, ids: Value) -> Value:
+        """Each id's place in its group's blocks, side by side, or -1 if it is in none of them."""
+        is_mine = b.LogicalAnd(b.GreaterEqual(ids, 0), b.Less(ids, self.rows))
+        keys = b.cast(b.SelectV2(is_mine, ids, 0), self.id_dtype)
+        if others := tuple(axis for axis in self.axes if axis not in self.group_axes):
+            owner = b.FloorDiv(keys, self.block)
+            group = b.GatherV2(self._places_along(others), owner, 0)
+            is_mine = b.LogicalAnd(
+                is_mine, b.Equal(group, b.cast(block_index(b, others), keys.dtype))
+            )
+            start = b.GatherV2(self._places_along(self.group_axes) * self.block, owner, 0)
+            keys = b.AddV2(start, b.FloorMod(keys, self.block))
+        return b.SelectV2(is_mine, keys, -1)
+
+    def _places_along(self, axes: Axes) -> np.ndarray:
+        """For each block of the table, the place of its devices along some axes."""
+        places = np.zeros(self.mesh.count(self.axes), self.id_dtype.as_numpy_dtype)
+        places[self.mesh.index(self.axes)] = self.mesh.index(axes)
+        return places
+
+
+def id_dtype(mesh: Mesh, rows: int) -> tf.DType:
+    """The narrowest dtype for the ids of a table that the devices work on in their own memory."""
+    return tf.int64 if rows >= 2**30 or traits_of(mesh).integer_bytes > 4 else tf.int32
+
+
+@functools.lru_cache(maxsize=1024)
+def _poisson_bound(mean: float, chance: float) -> int:
+    """The least number that a Poisson count exceeds with at most this chance."""
+    mean = max(mean, 1e-9)
+    for bound in itertools.count(math.ceil(mean)):
+        next_term = math.exp((bound + 1) * math.log(mean) - mean - math.lgamma(bound + 2))
+        if next_term / (1 - mean / (bound + 2)) <= chance:  # The tail is below a geometric series.
+            return bound
+    raise AssertionError
+
+
+class Round(NamedTuple):
+    """One exchange of messages, as one device sees it.
+
+    Attributes:
+        slots: For each of its own ids, the slot in this round, or -1.
+        asked: For each slot of the messages that it received, a row of its block, or a negative.
+    """
+
+    b: Builder
+    owners: Owners
+    slots: Value
+    asked: Value
+
+    def fetch(self, rows: Value) -> Value:
+        """Answers with the rows that were `asked`. Returns a row for each id, arbitrary at -1."""
+        b = self.b
+        return b.GatherV2(_swap(b, self.owners, rows), b.Maximum(self.slots, 0), 0)
+
+    def deliver(self, rows: Value) -> Value:
+        """Sends a row for each id. Returns the sums that arrive for the rows that were `asked`."""
+        sums = self.b.UnsortedSegmentSum(rows, self.slots, self.asked.size)
+        return _swap(self.b, self.owners, sums)
+
+
+Step = Callable[..., Value | None]
+"""`step(round, result, *operands)` builds one round, given the result so far or else None."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Dispatch:
+    """The messages for one device's ids.
+
+    Attributes:
+        axes: All along which the devices differ in their ids or their rows.
+        rows: For each id, its row in its owner's block.
+        tickets: For each id, its round and its slot, or -1 if the group does not have its row.
+        rounds: How many the fullest message of any device needs, or None if one always does.
+    """
+
+    owners: Owners
+    axes: Axes
+    capacity: int
+    rows: Value
+    tickets: Value
+    rounds: Value | None
+
+    @staticmethod
+    def of(b: Builder, owners: Owners, ids: Value, axes: Axes) -> "Dispatch":
+        """Gives out the slots for a vector of ids."""
+        capacity, keys = owners.capacity(ids.size), owners.keys(b, ids)
+        ordered, order = b.TopKV2(keys, ids.size)  # The only sort that every device has.
+        previous = b.concat([b.const([-1], keys.dtype), b.Slice(ordered, [0], [ids.size - 1])], 0)
+        is_new = b.cast(b.NotEqual(ordered, previous), keys.dtype)
+        owner = b.FloorDiv(ordered, owners.block)
+        loads = b.UnsortedSegmentSum(is_new, owner, owners.count)
+        earlier = b.GatherV2(
+            b.Cumsum(loads, 0, exclusive=True, reverse=True), b.Maximum(owner, 0), 0
+        )
+        place = b.Sub(b.Cumsum(is_new, 0), b.AddV2(earlier, 1))
+        message = b.AddV2(b.Mul(b.FloorDiv(place, capacity), owners.count), owner)
+        tickets = b.AddV2(b.Mul(message, capacity), b.FloorMod(place, capacity))
+        tickets = b.SelectV2(b.Less(ordered, 0), b.const(-1, keys.dtype), tickets)
+        rounds = None
+        if capacity < min(ids.size, owners.block):
+            fullest = abstract.all_reduce(b, b.Max(loads, 0), axes, "Max")
+            rounds = b.FloorDiv(b.AddV2(fullest, capacity - 1), capacity)
+        rows, tickets = (
+            b.FloorMod(keys, owners.block),
+            b.UnsortedSegmentSum(tickets, order, ids.size),
+        )
+        return Dispatch(owners, axes, capacity, rows, tickets, rounds)
+
+    def run(self, b: Builder, step: Step, *operands: Value) -> Value | None:
+        """Builds the first round, and a loop for the others. Returns the last one's result."""
+        first = self._round(b, b.const(0, self.tickets.dtype), self.rows, self.tickets)
+        result = step(first, None, *operands)
+        if self.rounds is None:
+            return result
+        carried = [result] if result else []
+        counters = [b.const(1, self.rounds.dtype), self.rounds]
+        blocks = [self.rows, self.tickets, *operands, *carried]
+
+        def state() -> list[Value]:
+            return [
+                *(self._port(v, ()) for v in counters),
+                *(self._port(v, self.axes) for v in blocks),
+            ]
+
+        cond, body = Graph(state(), name="ids_remain"), Graph(state(), name="further_round")
+        inner = self._builder(b, cond)
+        cond.results = [inner.Less(*cond.params[:2])]
+        cond.results[0].layout = cond.params[0].layout
+        inner, (number, _, rows, tickets, *given) = self._builder(b, body), body.params
+        so_far = given.pop() if result else None
+        updated = step(self._round(inner, number, rows, tickets), so_far, *given)
+        body.results = [inner.AddV2(number, 1), *body.params[1:]]
+        if updated:
+            body.results[-1] = updated
+        for value, param in zip(body.results, body.params):
+            value.layout = param.layout
+        abstract.explain(body.nodes, "more ids go to one device than a message holds")
+        loop = b.add("While", counters + blocks, {RARE: _ASSUMPTION}, state(), (cond, body))
+        return b.Identity(loop.outputs[-1]) if result else None
+
+    def _round(self, b: Builder, number: Value, rows: Value, tickets: Value) -> Round:
+        size = self.owners.count * self.capacity
+        slots = tickets
+        if self.rounds is not None:
+            is_now = b.Equal(b.FloorDiv(tickets, size), number)
+            slots = b.SelectV2(is_now, b.FloorMod(tickets, size), -1)
+        asking = b.UnsortedSegmentMax(rows, slots, size)  # An empty slot gets the least integer.
+        return Round(b, self.owners, slots, _swap(b, self.owners, asking))
+
+    def _port(self, value: Value, differs_along: Axes) -> Value:
+        """A parameter of the loop, whose layout says which devices hold different values."""
+        port = value.like()
+        own = Layout.of(self.owners.mesh, ((),) * value.rank, differs_along)
+        port.layout = value.layout if value.is_resource else own
+        return port
+
+    @staticmethod
+    def _builder(outer: Builder, region: Graph) -> Builder:
+        inner = Builder(region.nodes, outer.mesh)
+        inner.origin = outer.origin
+        return inner
+
+
+def _swap(b: Builder, owners: Owners, messages: Value) -> Value:
+    """Sends the i-th message to the i-th device. Returns those received, in the same shape."""
+    matrix = b.reshape(messages, [owners.count, messages.size // owners.count])
+    layout = Layout.of(owners.mesh, [(), owners.group_axes])
+    moved = abstract.move_axes(b, matrix, layout, owners.group_axes, join=1, split=0)
+    return b.reshape(moved, messages.sizes)
+
+
+def round_bytes(owners: Owners, ids: int, row_bytes: int) -> int:
+    """What a device receives in one round: an id and a row for each slot of the others' messages."""
+    return (owners.count - 1) * owners.capacity(ids) * (owners.id_dtype.size + row_bytes)
+
+
+def flattened(b: Builder, value: Value, leading: Sequence[int]) -> Value:
+    """A row for each of the ids of this shape, from a value that broadcasts against them."""
+    item = value.sizes[len(leading) :]
+    if value.sizes[: len(leading)] != tuple(leading):
+        value = b.BroadcastTo(value, [*leading, *item])
+    return b.reshape(value, [math.prod(leading), *item])

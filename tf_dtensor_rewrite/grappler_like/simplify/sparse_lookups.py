@@ -1,0 +1,163 @@
+"""Finds the lookups of bags of any length, so that each owner pools its rows before they travel.
+
+    u, i = Unique(ids); y = SparseSegmentSum(Gather(v, u), i, bags)
+    ->  y = Relayout(PoolSegments(Read(v), CheckIds(ids), bags), [data, -])
+
+That is `embedding_lookup_sparse`. With weights it ends in a `SegmentSum` instead, and a sum over a
+ragged dimension in an `UnsortedSegmentSum`.
+
+The bags can lie as the batch does only if their number is known: see `count_bags`.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
+from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, pinned_layout
+from tf_dtensor_rewrite.graph.lookup_ops import POOL_SEGMENTS
+from tf_dtensor_rewrite.grappler_like.simplify.count_bags import SEGMENTS_OPERAND, most_bags
+from tf_dtensor_rewrite.grappler_like.simplify.fold_constants import fold_constants
+from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
+from tf_dtensor_rewrite.grappler_like.simplify.tables import (
+    POOLED_DTYPES,
+    Tables,
+    gathers_rows,
+    maker,
+)
+from tf_dtensor_rewrite.layouts import Layout, Mesh
+from tf_dtensor_rewrite.rules.segments import SPARSE_SEGMENT_OPS, averaged, segment_sizes
+
+
+class _Rows(NamedTuple):
+    """A row of a table for each of some ids, times its weight if there are weights."""
+
+    table: Value
+    ids: Value
+    weights: Value | None = None
+
+
+def pool_sparse_lookups(graph: Graph, tables: Tables) -> None:
+    if not any(_pooled(node, tables) for node in graph.nodes):
+        return
+    tables.read_in_place(graph, [rows.table for n in graph.nodes if (rows := _pooled(n, tables))])
+    users, spread = graph.users(), {}
+
+    def visit(b: Builder, node: Node) -> Sequence[Value] | None:
+        measured = node.inputs[0] if node.op == "Shape" else None
+        if measured and not measured.is_static and (rows := _rows(measured, tables)):
+            length = b.Shape(rows.ids, out_type=node.output.dtype)  # A gradient asks for this.
+            return [b.concat([length, b.const(rows.table.sizes[1:], length.dtype)], 0)]
+        if node.op == "GatherV2" and (mesh := spread.get(_unclipped(node.inputs[1]))):
+            # The gradient of each id comes from its bag's, and those are fewer.
+            node.inputs[0] = _relayout(
+                b, node.inputs[0], Layout.replicated(mesh, node.inputs[0].rank)
+            )
+        elif rows := _pooled(node, tables):
+            spread[_segments(node)] = tables.mesh(rows.table)
+            return [_pool(b, node, tables, rows, _bag_count(node, users[node.output]))]
+        return None
+
+    prune(fold_constants(rewrite_nodes(graph, visit, regions=False)))
+
+
+def _segments(node: Node) -> Value:
+    return node.inputs[2 if node.op in SPARSE_SEGMENT_OPS else 1]
+
+
+def _pooled(node: Node, tables: Tables) -> _Rows | None:
+    """The rows that a node adds up, if they come from a table and their number is unknown."""
+    if node.op not in (*SPARSE_SEGMENT_OPS, "SegmentSum", "UnsortedSegmentSum"):
+        return None
+    if node.output.dtype not in POOLED_DTYPES or _segments(node).rank != 1:
+        return None
+    if node.op in SPARSE_SEGMENT_OPS:
+        return _gathered(node.inputs[0], node.inputs[1], tables)
+    return None if node.inputs[0].is_static else _rows(node.inputs[0], tables)
+
+
+def _rows(value: Value, tables: Tables) -> _Rows | None:
+    if product := maker(value, "Mul"):
+        rows, weights = _rows(product.inputs[0], tables), product.inputs[1]
+        # This is how `embedding_lookup_sparse` weights rows, and it has a weight for each id.
+        is_by_id = weights.shape == (None, *[1] * (value.rank - 1)) and maker(weights, "Reshape")
+        return rows._replace(weights=weights) if rows and is_by_id and not rows.weights else None
+    gather = value.node
+    return (
+        _gathered(gather.inputs[0], gather.inputs[1], tables)
+        if gather and gathers_rows(gather)
+        else None
+    )
+
+
+def _gathered(source: Value, indices: Value, tables: Tables) -> _Rows | None:
+    """What the indices pick from a table, or from its rows for the distinct ids."""
+    if indices.rank != 1:
+        return None
+    if tables.handle(source):
+        return _Rows(source, indices)
+    unique, lookup = maker(indices, "Unique"), source.node
+    if (
+        unique
+        and lookup
+        and tables.looked_up(lookup)
+        and unique.outputs == [lookup.inputs[1], indices]
+    ):
+        return _Rows(lookup.inputs[0], unique.inputs[0])
+    return None
+
+
+def _pool(b: Builder, node: Node, tables: Tables, rows: _Rows, count: int | None) -> Value:
+    """If only a bound on their number is known, that many bags are made, and the rest cut off."""
+    segments, is_sorted = _segments(node), node.op != "UnsortedSegmentSum"
+    given = [] if node.op in SEGMENTS_OPERAND else [b.cast(node.inputs[-1], tf.int32)]
+    made = count or (None if given else most_bags(segments))
+    if is_sorted:
+        sizes = b.EnsureShape(segment_sizes(b, segments, *given), shape=tf.TensorShape([count]))
+        # Adding zero times the sizes keeps their checks in the graph.
+        zero = b.cast(b.Mul(b.Sum(sizes, 0), 0), tf.int32)
+        given = [b.AddV2(zero, made) if made else b.Size(sizes)]
+    ids = tables.ids_to_read(b, rows.table, rows.ids)
+    operands = [rows.table, ids, rows.weights, b.cast(segments, tf.int32), given[0]]
+    result = dataclasses.replace(node.output, shape=(made, *rows.table.sizes[1:]))
+    bags = tables.pool(b, POOL_SEGMENTS, operands, result, is_sorted=is_sorted)
+    if made != count:
+        bags = _relayout(b, bags, Layout.replicated(tables.mesh(rows.table), bags.rank))
+        bags = b.Slice(bags, [0] * bags.rank, b.Pack([b.Size(sizes), *bags.sizes[1:]]))
+    bags = averaged(b, node.op, bags, sizes) if is_sorted else bags
+    layout = _batch_layout(segments, bags, tables.mesh(rows.table))
+    return _relayout(b, bags, layout) if layout else bags
+
+
+def _bag_count(node: Node, users: Sequence[Node]) -> int | None:
+    """The number of bags, if it is given, or `count_bags` has found it."""
+    checks = [user.output for user in users if user.op == "EnsureShape"]
+    return next((v.sizes[0] for v in (node.output, *checks) if v.rank and v.sizes[0]), None)
+
+
+def _batch_layout(segments: Value, bags: Value, mesh: Mesh) -> Layout | None:
+    """Bags lie as the nearest sharded input does that has a row for each, and leads to them."""
+    seen, queue = {segments}, collections.deque([segments] if bags.sizes[0] else [])
+    while queue:
+        node = (value := queue.popleft()).node
+        layout = pinned_layout(node) if node and node.op in ANNOTATIONS else value.layout
+        if layout and layout.mesh == mesh and value.sizes[:1] == bags.sizes[:1] and layout.dims[0]:
+            return Layout.replicated(mesh, bags.rank).with_dim(0, layout.dims[0])
+        sources = [each for each in (node.inputs if node else ()) if each not in seen]
+        seen.update(sources)
+        queue += sources
+    return None
+
+
+def _unclipped(indices: Value) -> Value:
+    """The gradient of an unsorted sum takes the maximum of its segments and zero."""
+    clip = maker(indices, "Maximum")
+    return clip.inputs[0] if clip else indices
+
+
+def _relayout(b: Builder, value: Value, layout: Layout) -> Value:
+    attrs = {"T": value.dtype, "layout": layout, "_same_mesh": True}
+    return b.add("Relayout", [value], attrs, [dataclasses.replace(value)]).output
