@@ -3,7 +3,7 @@
     python -m benchmarks.embeddings [--engines rows,searched,mirrored] [--rows 100000]
 
 The model has 26 tables with rows of 32 floats. Each example has a bag of 10 uniformly random ids for
-each table, and a linear layer on the bags' sums. Each process has 1,024 examples, which are new on
+each table, and a linear layer on the tanh of the bags' sums. Each process has 1,024 examples, which are new on
 every step, and trains by SGD. Exits with 1 if the engines' losses differ. Needs Linux.
 """
 
@@ -56,7 +56,7 @@ def descend(weights, ids, labels, combine=lambda values: values):
     *tables, head = weights
     with tf.GradientTape() as tape:
         bags = [tf.reduce_sum(tf.gather(table, own), 1) for table, own in zip(tables, ids)]
-        errors = tf.concat(bags, 1) @ head - labels
+        errors = tf.tanh(tf.concat(bags, 1)) @ head - labels
         loss = tf.reduce_sum(tf.square(errors)) / (EXAMPLES * PROCESSES)
     loss, *changes, head_change = combine([loss, *tape.gradient(loss, weights)])
     for table, change in zip(tables, changes):

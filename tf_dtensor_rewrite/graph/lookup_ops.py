@@ -5,6 +5,8 @@ bag will do. They mean the same on whole tensors and on blocks. Weights and a di
 scalars stand for none.
 """
 
+from tf_dtensor_rewrite.graph.ir import Node
+
 CHECK_IDS = "_CheckIds"
 """The ids in the dtype `Tout`. One outside a table of `rows` raises, or becomes -1 on a device
 whose kernels raise nothing."""
@@ -44,3 +46,8 @@ SIGNATURES = {
 
 READ_IN_PLACE = "_read_in_place"
 """Marks the read of a table, which must not copy it."""
+
+
+def takes_checked_ids(node: Node) -> bool:
+    """Whether a node is a lookup or an update that `find_lookups` has found."""
+    return any(value.node and value.node.op == CHECK_IDS for value in node.inputs)

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.collectives.block import Block, identity, mask_padding
 from tf_dtensor_rewrite.collectives.dispatch import Round
 from tf_dtensor_rewrite.graph import Builder, Node, Value
-from tf_dtensor_rewrite.graph.lookup_ops import CHECK_IDS
+from tf_dtensor_rewrite.graph.lookup_ops import takes_checked_ids
 from tf_dtensor_rewrite.graph.ops import VIEWS
 from tf_dtensor_rewrite.layouts.layout import block_size
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
@@ -50,8 +50,7 @@ def usable(site: Site, indices: Value, factor: str) -> Value:
     """Indices of at least 32 bits, which raise where the kernel would have for a bad one."""
     b, size = site.b, site.factors.sizes[factor]
     indices = b.cast(indices, _index_type(indices))
-    are_checked = any(v.node and v.node.op == CHECK_IDS for v in site.node.inputs)
-    if are_checked or not traits_of(site.mesh).raises_on_bad_index:
+    if takes_checked_ids(site.node) or not traits_of(site.mesh).raises_on_bad_index:
         return indices
     return checked(b, indices, size)
 

@@ -45,6 +45,10 @@ class Prices:
         self.options = functools.cache(self._options)
         self.assignment = functools.cache(self._assignment)
         self._reshard_seconds = functools.cache(self._model.reshard_seconds)
+        without_latency = CostModel(
+            dataclasses.replace(hardware, latency=0), config.bf16_max_group_size
+        )
+        self._shared_seconds = functools.cache(without_latency.reshard_seconds)
         self._op_seconds = functools.cache(self._expanded_seconds)
 
     def of(self, cost: Cost, first: Option, last: Option) -> float:
@@ -54,7 +58,8 @@ class Prices:
             target = self.assignment(cost.target, last).operands[cost.operand]
             if cost.is_variable and cost.target.node and source != target:
                 return _IMPOSSIBLE
-            return self._reshard_seconds(source, target, cost.shape, cost.dtype)
+            seconds = self._shared_seconds if cost.is_shared else self._reshard_seconds
+            return seconds(source, target, cost.shape, cost.dtype)
         axes, _, results = self.assignment(cost.subject, first)
         if isinstance(cost, Hold):
             block = results[cost.result].local_shape(cost.shape)

@@ -21,6 +21,7 @@ from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES, pinned_layout
 from tf_dtensor_rewrite.graph.containers import is_container_op
 from tf_dtensor_rewrite.graph.ir import LOOPS, item_size
+from tf_dtensor_rewrite.graph.lookup_ops import CHECK_IDS, takes_checked_ids
 from tf_dtensor_rewrite.graph.trips import repeats
 from tf_dtensor_rewrite.grappler_like.plan.assignment import applicable_rule
 from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted
@@ -59,6 +60,7 @@ class Move(NamedTuple):
 
     Attributes:
         is_variable: Whether the value is a variable's handle, which no reshard can move.
+        is_shared: Whether it goes to or from a table. All tables share those collectives.
     """
 
     source: Subject
@@ -68,6 +70,7 @@ class Move(NamedTuple):
     shape: Shape
     dtype: tf.DType
     is_variable: bool
+    is_shared: bool
 
 
 class Hold(NamedTuple):
@@ -197,7 +200,8 @@ class _Reader:
         made = source.subject.factors.results[source.result]
         is_ranked = len(made) == len(target.subject.factors.operands[operand]) == value.rank
         if is_ranked and value.size > 1 and value.const is None:
-            moved = value.sizes, value.content or value.dtype, value.is_resource
+            is_shared = any(map(takes_checked_ids, filter(None, (value.node, target.subject.node))))
+            moved = value.sizes, value.content or value.dtype, value.is_resource, is_shared
             move = Move(source.subject, source.result, target.subject, operand, *moved)
             self.costs[move, (source.decision, target.decision)] += times
 
@@ -252,7 +256,8 @@ class _Reader:
         def can_lead(index: int) -> bool:
             value = node.inputs[index]
             pinned = self.decisions[self.sources[value].decision].pinned
-            is_open = value.is_resource or not pinned
+            # Ids are checked where they lie, so that a lookup and its update share their reshard.
+            is_open = value.is_resource or not pinned or node.op == CHECK_IDS
             return is_open and needed <= set("".join(factors.operands[index]))
 
         def rank(index: int) -> tuple[bool, int]:

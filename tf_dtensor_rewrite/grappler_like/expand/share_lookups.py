@@ -20,6 +20,7 @@ from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.effects import effect_edges
 from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.graph.trips import RARE
 
 _LOOKUPS = frozenset(
     "GatherV2 ResourceGather ResourceScatterAdd ResourceScatterSub UnsortedSegmentSum".split()
@@ -66,11 +67,13 @@ def _identity(value: Value) -> Hashable:
 def _put_in_step(program: Graph) -> None:
     effects = effect_edges(program.nodes)
     needs = {node: [*node.needs, *effects.get(node, ())] for node in program.nodes}
+    # Each table's optimizer may test for a rare case, which takes an all-reduce too.
+    tests = {node.inputs[0].node for node in program.nodes if RARE in node.attrs}
     levels: dict[Node, int] = {}
     steps: dict[Hashable, list[Node]] = collections.defaultdict(list)
     for node in program.nodes:
         levels[node] = max((levels[need] for need in needs[node]), default=0)
-        if _is_collective_of_lookup(node):
+        if _is_collective_of_lookup(node) or (node in tests and node.op in abstract.KINDS):
             levels[node] += 1
             steps[levels[node], node.op, node.mesh].append(node)
     together = {node: step for step in steps.values() for node in step}

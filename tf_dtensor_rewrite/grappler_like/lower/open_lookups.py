@@ -1,13 +1,18 @@
 """Writes the ops of `graph/lookup_ops.py` with the stock ops that are fastest on their device.
 
-    y = PoolRows(table, ids)        ->   y = SparseSegmentSum(table, own ids, their bags)
-    UpdateRows(v, ids, bags)        ->   Call[compiled] { ResourceScatterAdd(v, ids, Broadcast(bags)) }
+    y = PoolRows(table, ids)     ->   y = Compiled { table[ids[:, 0]] + table[ids[:, 1]] + ... }
+    UpdateRows(v, ids, bags)     ->   Compiled { ResourceScatterAdd(v, ids, Broadcast(bags)) }
 
-That is for a CPU, where neither makes a row for each id, and where XLA's scatter takes a fifth of
-the time of TensorFlow's. Accelerators gather all the rows and mask them, in static shapes.
+That is for many ids on a CPU. XLA makes one loop of each, which has no row for each id, and which
+waits for several rows of the table at a time. That is three to five times as fast as TensorFlow's
+kernels, which other lookups on a CPU get, on just the device's own ids. Accelerators gather a row
+for every id and mask the others', in static shapes.
 
 The pass comes after `order_effects`, which thus sees an update as one write that cannot fail.
 """
+
+import functools
+import itertools
 
 import tensorflow as tf
 
@@ -26,7 +31,10 @@ from tf_dtensor_rewrite.rules.indexing import checked
 from tf_dtensor_rewrite.targets.traits import traits_of
 
 _COMPILED_IDS = 1024
-"""From this many ids on, an update saves more by being compiled than the call costs."""
+"""From this many ids on, an op saves more by being compiled than the call costs."""
+
+_UNROLLED_IDS = 64
+"""The longest bag that is compiled. The time to compile it grows with its length."""
 
 
 def open_lookups(graph: Graph, *, compiles: bool) -> Graph:
@@ -41,12 +49,12 @@ def open_lookups(graph: Graph, *, compiles: bool) -> Graph:
     def visit(b: Builder, node: Node) -> list[Value] | None:
         if READ_IN_PLACE in node.attrs:
             return [_read_in_place(b, node)]
-        if compiles and _is_worth_compiling(node):
-            start = len(b.nodes)
-            _update(b, node, kernel_skips=True)
-            clusters.append([each for each in b.nodes[start:] if each.op != "Const"])
-            return []
-        return open_lookup(b, node) if node.op in SIGNATURES else None
+        if not (compiles and _is_worth_compiling(node)):
+            return open_lookup(b, node) if node.op in SIGNATURES else None
+        start = len(b.nodes)
+        results = [_pool_unrolled(b, node)] if node.outputs else _update(b, node, kernel_skips=True)
+        clusters.append([each for each in b.nodes[start:] if each.op != "Const"])
+        return results
 
     return compile_clusters(rewrite_nodes(graph, visit, regions=False), clusters)
 
@@ -54,8 +62,7 @@ def open_lookups(graph: Graph, *, compiles: bool) -> Graph:
 def open_lookup(b: Builder, node: Node) -> list[Value]:
     """Builds what one of the ops means, and returns its results."""
     if node.op == UPDATE_ROWS:
-        _update(b, node, kernel_skips=traits_of(node.mesh).needs_static_shapes)
-        return []
+        return _update(b, node, kernel_skips=traits_of(node.mesh).needs_static_shapes)
     result = _check(b, node) if node.op == CHECK_IDS else _pool(b, node)
     result.shape, result.layout = node.output.shape, node.output.layout
     return [result]
@@ -117,14 +124,26 @@ def _pool(b: Builder, node: Node) -> Value:
 
 def _pool_masked_rows(b: Builder, node: Node) -> Value:
     table, ids, weights = node.inputs[:3]
+    rows = _masked_rows(b, table, ids, weights)
+    if node.op == POOL_ROWS:
+        return b.Sum(rows, ids.rank - 1)
+    return b.UnsortedSegmentSum(rows, *node.inputs[3:])
+
+
+def _pool_unrolled(b: Builder, node: Node) -> Value:
+    table, ids, weights = node.inputs
+    split = functools.partial(b.Unpack, num=ids.sizes[-1], axis=ids.rank - 1)
+    factors = split(weights) if weights.rank else itertools.repeat(weights)
+    return b.AddN([_masked_rows(b, table, *each) for each in zip(split(ids), factors)])
+
+
+def _masked_rows(b: Builder, table: Value, ids: Value, weights: Value) -> Value:
+    """A weighted row for each id, and zeros for one outside the table."""
     hit = _is_within(b, ids, table.sizes[0])
     rows = b.GatherV2(table, b.SelectV2(hit, ids, 0), 0)
     for _ in table.sizes[1:]:
         hit = b.ExpandDims(hit, -1)
-    rows = b.SelectV2(hit, b.Mul(rows, weights) if weights.rank else rows, 0)
-    if node.op == POOL_ROWS:
-        return b.Sum(rows, ids.rank - 1)
-    return b.UnsortedSegmentSum(rows, *node.inputs[3:])
+    return b.SelectV2(hit, b.Mul(rows, weights) if weights.rank else rows, 0)
 
 
 def _places(b: Builder, ids: Value, table: Value) -> Value:
@@ -144,13 +163,14 @@ def _picked(b: Builder, value: Value, ids: Value, places: Value | None) -> Value
 
 
 def _is_worth_compiling(node: Node) -> bool:
-    if node.op != UPDATE_ROWS or not traits_of(node.mesh).works_row_by_row or is_tpu_build():
+    is_on_bags = node.op == POOL_ROWS and node.inputs[1].sizes[-1] <= _UNROLLED_IDS
+    if not (is_on_bags or node.op == UPDATE_ROWS) or not traits_of(node.mesh).works_row_by_row:
         return False
     is_large = node.has_fixed_sizes and node.inputs[1].size >= _COMPILED_IDS
-    return is_large and node.attrs["T"] in (tf.float32, tf.float64)
+    return is_large and node.attrs["T"] in (tf.float32, tf.float64) and not is_tpu_build()
 
 
-def _update(b: Builder, node: Node, *, kernel_skips: bool) -> None:
+def _update(b: Builder, node: Node, *, kernel_skips: bool) -> list[Value]:
     """XLA's scatter skips an id outside the table. For TensorFlow's, those are taken out first."""
     table, ids, rows, weights, divisor = node.inputs
     if kernel_skips:
@@ -166,3 +186,4 @@ def _update(b: Builder, node: Node, *, kernel_skips: bool) -> None:
     b.op(
         "ResourceScatterSub" if node.attrs["subtracts"] else "ResourceScatterAdd", table, ids, rows
     )
+    return []

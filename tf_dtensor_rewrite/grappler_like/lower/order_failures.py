@@ -21,7 +21,9 @@ import tensorflow as tf
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Origin, Value
 from tf_dtensor_rewrite.graph.ir import LOOPS
+from tf_dtensor_rewrite.graph.lookup_ops import POOL_ROWS, UPDATE_ROWS
 from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.graph.trips import RARE
 from tf_dtensor_rewrite.layouts.devices import cluster_hosts
 
 # Most ops that refuse a value do so for an index, a size or a text. These take any integer.
@@ -118,6 +120,8 @@ def _kind(node: Node, split_writes: Set[Node]) -> Hashable:
     """Neighbours of one kind form a group. A node that needs no order has none."""
     parts = [part for part in Graph(nodes=[node]).walk() if not part.regions]
     writes, fails = not split_writes.isdisjoint(parts), any(map(may_fail, parts))
+    if writes and RARE in node.attrs:  # The rest of a sparse update, whose ids have been checked.
+        return "writes"
     if writes and fails:  # Such as a scatter. It runs only beside its copies on other devices.
         return node if node.regions else node.origin
     return "writes" if writes else "may fail" if fails else None
@@ -142,6 +146,8 @@ def may_fail(node: Node) -> bool:
         return False  # Communication fails only after another op has.
     if effect(node) == Effect.WORLD:
         return True
+    if node.op in (POOL_ROWS, UPDATE_ROWS):
+        return False  # They skip what `CHECK_IDS` has not refused.
     if any(part in node.op for part in _REFUSE_SOME_FLOATS):
         return True
     if not all(value.is_static or value.is_handle for value in (*node.inputs, *node.outputs)):
