@@ -54,13 +54,13 @@ def _as_operand(name: str, value: Any, dtype: tf.DType) -> Any:
     if name in ("updates", "value"):
         return tf.convert_to_tensor(value, dtype)
     if name in ("indices", "begin", "end", "strides"):
-        return tf.convert_to_tensor(value, dtype_hint=_index_dtype(value))
+        return as_indices(value)
     return value
 
 
-def _index_dtype(indices: Any) -> tf.DType | None:
+def as_indices(indices: Any) -> tf.Tensor:
     """An empty list would become a tensor of floats."""
-    return None if tf.nest.flatten(indices) else tf.int32
+    return tf.convert_to_tensor(indices, dtype_hint=None if tf.nest.flatten(indices) else tf.int32)
 
 
 @functools.lru_cache(maxsize=64)

@@ -2,8 +2,8 @@
 
 It also has a handle of the whole shape, which is never initialised. A partitioned function traces
 that handle like any variable's, and the rewrite puts the pieces in its place. A SavedModel traces
-it too, and gives it to a plain variable. Anywhere else, a read joins the pieces and an assignment
-splits its value.
+it too, and gives it to a plain variable. Anywhere else, a read joins the pieces, unless it wants
+only a few rows, and an assignment splits its value.
 """
 
 from __future__ import annotations
@@ -17,12 +17,13 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.layouts import Layout
-from tf_dtensor_rewrite.runtime import blocks, checkpoint
+from tf_dtensor_rewrite.runtime import blocks, checkpoint, sparse_reads
 from tf_dtensor_rewrite.runtime.cluster.agreement import checked_equal, require_equal
 from tf_dtensor_rewrite.runtime.context import is_partitioning
 from tf_dtensor_rewrite.runtime.initial_value import initial_blocks
 from tf_dtensor_rewrite.runtime.pieces import VariablePieces, attach_pieces
 from tf_dtensor_rewrite.runtime.resharding import shard
+from tf_dtensor_rewrite.runtime.slots import shard_slots_of
 from tf_dtensor_rewrite.runtime.sparse_updates import SPARSE_UPDATES, update_partitioned
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
 from tf_dtensor_rewrite.tf_private import BaseResourceVariable
@@ -70,6 +71,7 @@ class Variable(BaseResourceVariable):
         )
         self._held = VariablePieces(name, initial.spec, pieces, weakref.ref(self))
         attach_pieces(handle, self._held)
+        shard_slots_of(Variable)
 
     @property
     def layout(self) -> Layout:
@@ -133,12 +135,24 @@ class Variable(BaseResourceVariable):
     def sparse_read(self, indices: Any, name: Any = None) -> tf.Tensor:
         if _is_traced_whole():
             return super().sparse_read(indices, name)
+        if sparse_reads.is_worth_partitioning(self):
+            return sparse_reads.read_rows(self, indices)
         return tf.gather(self.value(), indices, name=name)
 
     def gather_nd(self, indices: Any, name: Any = None) -> tf.Tensor:
         if _is_traced_whole():
             return super().gather_nd(indices, name)
+        if sparse_reads.is_worth_partitioning(self):
+            return sparse_reads.read_points(self, indices)
         return tf.gather_nd(self.value(), indices, name=name)
+
+    def __getitem__(self, key: Any) -> tf.Tensor:
+        plain = super().__getitem__
+        is_sparse = sparse_reads.is_worth_partitioning(self)
+        if not is_sparse or (part := sparse_reads.read_slice(self, key)) is None:
+            return plain(key)
+        part.assign = lambda value, name=None: plain(key).assign(value)
+        return part
 
     def is_initialized(self, name: Any = None) -> tf.Tensor:
         return tf.constant(True)
