@@ -14,6 +14,7 @@ from tests.oracle import XY
 from tests.rules import samples
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.containers import ACCESSES
+from tf_dtensor_rewrite.graph.lookup_ops import SIGNATURES
 from tf_dtensor_rewrite.rules import RULES, Rule, rule_for
 
 PAGE = pathlib.Path(__file__).with_name("ops.md")
@@ -38,6 +39,7 @@ def page() -> str:
         f"| {', '.join(sorted(ACCESSES))} | | a list or an optional is sharded like its elements |",
         "| CudnnRNNV3, CudnnRNNBackpropV3 | | the batch divides |",
         "| MapRows | | stands for a loop over [independent rows](#independent-rows) |",
+        f"| {', '.join(SIGNATURES)} | | stand for the use of a [table](embeddings.md) |",
     ]
     prose = PAGE.read_text(encoding="utf-8").partition(HEADING)[0]
     return "\n".join([prose + HEADING, *lines, ""])

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
+from tests import lookups
 from tests.oracle import X4, XY, T, grad, layout
 from tf_dtensor_rewrite.layouts import devices
 
@@ -337,3 +338,22 @@ def all_write_one_ordinary_checkpoint(folder):
     elsewhere = dr.Mesh({"x": 2}, [mesh.devices[0], mesh.devices[3]])
     path = tf.train.Checkpoint(v=dr.Variable([1, 2], layout("-", elsewhere))).write(folder / "one")
     assert tf.train.load_variable(path, "v/.ATTRIBUTES/VARIABLE_VALUE").tolist() == [1, 2]
+
+
+@check
+def lookups_are_exact_under_skew_and_refuse_a_bad_id(folder):
+    mesh, rows = dr.Mesh(X4), 100_001
+    table = T((rows, 16), "x-", variable=True)
+    got, want = table.sharded(mesh), table.plain()
+    steps = [lookups.descent(lookups.plain), lookups.descent(lookups.masked)]
+    for step, shape in zip(steps, [(2048,), (128, 20)]):
+        sharded = dr.function(step)
+        for skew in ("uniform", "one owner"):
+            ids = lookups.ids(shape, "x-"[: len(shape)], skew, rows)
+            assert_holds(sharded(got, ids.sharded(mesh)), step(want, ids.plain()))
+        assert bool(sharded.lower(got, ids.sharded(mesh)).caveats) == (len(shape) == 1)
+        ids.value[-1] = rows
+        with pytest.raises(tf.errors.InvalidArgumentError, match=f"{rows} is not in"):
+            sharded(got, ids.sharded(mesh))
+        assert_holds(got, want)
+    np.testing.assert_allclose(tf.gather(got, [1, rows - 1]), tf.gather(want, [1, rows - 1]), 1e-4)

@@ -11,6 +11,7 @@ import tensorflow as tf
 import tf_dtensor_rewrite as dr
 from tests.oracle import X4, XY, T, compare
 from tests.rules import samples
+from tf_dtensor_rewrite.graph.lookup_ops import SIGNATURES
 from tf_dtensor_rewrite.graph.ops import MAP_ROWS, RANDOM_BLOCK
 from tf_dtensor_rewrite.rules import RULES, Rule, Site
 
@@ -30,7 +31,7 @@ NEVER_SHARDED = {"Identity"} | {
 }
 
 # No user writes the first, and the others have no CPU kernel. They have test files of their own.
-TESTED_APART = {MAP_ROWS, RANDOM_BLOCK, "CudnnRNNV3", "CudnnRNNBackpropV3"}
+TESTED_APART = {MAP_ROWS, RANDOM_BLOCK, "CudnnRNNV3", "CudnnRNNBackpropV3", *SIGNATURES}
 
 
 @pytest.fixture

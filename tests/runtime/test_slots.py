@@ -25,18 +25,9 @@ def test_only_an_untrained_variable_of_the_same_shape_is_a_slot():
     assert not any(isinstance(each, dr.Variable) for each in others)
 
 
-@pytest.mark.parametrize(
-    ("library", "name"),
-    [
-        ("keras", "Adagrad"),
-        ("tf_keras", "Adam"),
-        ("tf_keras", "Adagrad"),
-        ("tf_keras", "legacy.Adagrad"),
-        ("tf_keras", "legacy.Ftrl"),
-    ],
-)
-def test_an_optimizer_trains_a_table_with_sharded_slots(library, name):
-    make = functools.reduce(getattr, name.split("."), pytest.importorskip(library).optimizers)
+@pytest.mark.parametrize("name", ["Adam", "Adagrad", "legacy.Adagrad", "legacy.Ftrl"])
+def test_an_optimizer_of_tf_keras_trains_a_table_with_sharded_slots(name):
+    make = functools.reduce(getattr, name.split("."), pytest.importorskip("tf_keras").optimizers)
     mesh, batch = dr.Mesh(X4), ids((8, 3), "x-")
 
     def train(wrap, w, batch):
@@ -50,8 +41,7 @@ def test_an_optimizer_trains_a_table_with_sharded_slots(library, name):
 
         step(batch), step(batch)
         state = optimizer.variables() if "legacy" in name else optimizer.variables
-        slots = [each for each in state if each.shape == w.shape]
-        return [w, *(each.value if library == "keras" else each for each in slots)]
+        return [w, *(each for each in state if each.shape == w.shape)]
 
     got = train(dr.function, table().sharded(mesh), batch.sharded(mesh))
     want = train(tf.function, table().plain(), batch.plain())

@@ -49,7 +49,12 @@ def _broadcast_term(value: Value, letters: str, sizes: tuple[int | None, ...]) -
 
 def _local_ids(site: Site, ids: Value) -> Value:
     """Ids counted from the start of this device's block. The op skips those outside it."""
-    return site.b.Sub(ids, site.offset("R", ids.dtype)) if "R" in site.axes else ids
+    if "R" not in site.axes:
+        return ids
+    _, layout, shape = site.blocks[0]
+    if 0 in layout.uneven_dims(shape):  # An id past the last row must not find the padding.
+        ids = site.b.SelectV2(site.b.Less(ids, shape[0]), ids, -1)
+    return site.b.Sub(ids, site.offset("R", ids.dtype))
 
 
 def _pool_own_rows(site: Site) -> list[Value]:

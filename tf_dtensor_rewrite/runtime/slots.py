@@ -1,6 +1,6 @@
-"""Shards an optimizer's slots like their variable, whichever library the optimizer is from.
+"""Shards an optimizer's slots like their variable, outside `dr.keras` too.
 
-The optimizers of `tf_keras` and of Keras make each slot as a `tf.Variable` inside
+The optimizers of `tf_keras` make each slot as a `tf.Variable` inside
 `colocate_vars_with(variable)`. For a sharded variable, that scope is given a variable creator.
 """
 

@@ -14,7 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_dtensor_rewrite import tf_private
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, kernels, rewrite_nodes
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, kernels, lookup_ops, rewrite_nodes
 from tf_dtensor_rewrite.graph.ops import COMPILED, Effect, effect
 from tf_dtensor_rewrite.layouts.devices import host_of, is_gpu
 from tf_dtensor_rewrite.targets.gpu.compilable import compiling_gpu, fits_gpu
@@ -33,6 +33,8 @@ def has_gpu_kernel(op: str, attrs: Mapping[str, Any]) -> bool:
 
 def _place(b: Builder, node: Node, *, portable: bool) -> Sequence[Value] | None:
     if not is_gpu(node.device) or node.regions or has_gpu_kernel(node.op, node.attrs):
+        return None
+    if node.op in lookup_ops.SIGNATURES:  # It will be written with ops that a GPU has.
         return None
     if compiling_gpu(node) and all(v.dtype != tf.variant for v in (*node.inputs, *node.outputs)):
         node.attrs = node.attrs | {COMPILED: True}

@@ -14,9 +14,10 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.block import filled
 from tf_dtensor_rewrite.errors import UnsupportedError
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, lookup_ops, rewrite_nodes
 from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS
 from tf_dtensor_rewrite.graph.trips import trips
+from tf_dtensor_rewrite.grappler_like.lower.open_lookups import open_lookup
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 from tf_dtensor_rewrite.layouts import Layout
 
@@ -26,7 +27,12 @@ _Substitute = Callable[..., Value | None]
 
 def substitute(program: Graph) -> Graph:
     """A copy of the program, without those ops on its TPU meshes."""
-    return prune(rewrite_nodes(_unwrap_optionals(program.copy()), _substitute))
+    program = rewrite_nodes(_unwrap_optionals(program.copy()), _open_lookup)
+    return prune(rewrite_nodes(program, _substitute))
+
+
+def _open_lookup(b: Builder, node: Node) -> list[Value] | None:
+    return open_lookup(b, node) if node.op in lookup_ops.SIGNATURES and _is_on_tpu(node) else None
 
 
 def _substitute(b: Builder, node: Node) -> list[Value] | None:
