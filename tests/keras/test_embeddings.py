@@ -28,7 +28,7 @@ def train(optimizer, ids):
 
 
 @pytest.mark.parametrize("is_routed", [False, True])
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RMSprop"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adafactor"])
 def test_training_matches(request, name, is_routed):
     if is_routed:
         request.getfixturevalue("routed")
@@ -65,6 +65,6 @@ def test_adagrad_adds_one_exchange_to_sgd_however_large_the_table():
     assert "no zero or NaN" in str(adagrad)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adafactor"])
-def test_a_batch_with_more_rows_than_the_table_moves_no_more_than_the_table_twice(optimizer):
-    assert planned(optimizer, 4096, examples=1 << 20).bytes_per_device < 2 * 4096 * 32 * 4
+@pytest.mark.parametrize(("optimizer", "exchanges"), [("sgd", 2), ("adafactor", 4)])
+def test_a_huge_batch_moves_no_more_than_the_table_in_each_exchange(optimizer, exchanges):
+    assert planned(optimizer, 4096, examples=1 << 20).bytes_per_device < exchanges * 4096 * 32 * 4

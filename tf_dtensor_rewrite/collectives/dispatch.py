@@ -122,7 +122,7 @@ class Round(NamedTuple):
 
     Attributes:
         slots: For each of its own ids, the slot in this round, or -1.
-        asked: For each slot of the messages that it received, a row of its block, or a negative.
+        asked: For each slot of the messages that it received, a row of its block, or -1.
     """
 
     b: Builder
@@ -167,27 +167,25 @@ class Dispatch:
     def of(b: Builder, owners: Owners, ids: Value, axes: Axes) -> "Dispatch":
         """Gives out the slots for a vector of ids."""
         capacity, keys = owners.capacity(ids.size), owners.keys(b, ids)
-        ordered, order = b.TopKV2(keys, ids.size)  # The only sort that every device has.
+        # This is the only sort that every device has. It puts the last owner first, and -1 last.
+        ordered, order = b.TopKV2(keys, ids.size)
+        is_mine = b.GreaterEqual(ordered, 0)
+        owner = b.FloorDiv(b.Maximum(ordered, 0), owners.block)
         previous = b.concat([b.const([-1], keys.dtype), b.Slice(ordered, [0], [ids.size - 1])], 0)
-        is_new = b.cast(b.NotEqual(ordered, previous), keys.dtype)
-        owner = b.FloorDiv(ordered, owners.block)
-        loads = b.UnsortedSegmentSum(is_new, owner, owners.count)
-        earlier = b.GatherV2(
-            b.Cumsum(loads, 0, exclusive=True, reverse=True), b.Maximum(owner, 0), 0
-        )
-        place = b.Sub(b.Cumsum(is_new, 0), b.AddV2(earlier, 1))
+        is_new = b.cast(b.LogicalAnd(is_mine, b.NotEqual(ordered, previous)), keys.dtype)
+
+        loads = _summed_at(b, owner, is_new, owners.count)
+        starts = b.Cumsum(loads, 0, exclusive=True, reverse=True)
+        place = b.Sub(b.Cumsum(is_new, 0), b.AddV2(b.GatherV2(starts, owner, 0), 1))
         message = b.AddV2(b.Mul(b.FloorDiv(place, capacity), owners.count), owner)
         tickets = b.AddV2(b.Mul(message, capacity), b.FloorMod(place, capacity))
-        tickets = b.SelectV2(b.Less(ordered, 0), b.const(-1, keys.dtype), tickets)
+        tickets = _summed_at(b, order, b.SelectV2(is_mine, tickets, -1), ids.size)
+
         rounds = None
         if capacity < min(ids.size, owners.block):
             fullest = abstract.all_reduce(b, b.Max(loads, 0), axes, "Max")
             rounds = b.FloorDiv(b.AddV2(fullest, capacity - 1), capacity)
-        rows, tickets = (
-            b.FloorMod(keys, owners.block),
-            b.UnsortedSegmentSum(tickets, order, ids.size),
-        )
-        return Dispatch(owners, axes, capacity, rows, tickets, rounds)
+        return Dispatch(owners, axes, capacity, b.FloorMod(keys, owners.block), tickets, rounds)
 
     def run(self, b: Builder, step: Step, *operands: Value) -> Value | None:
         """Builds the first round, and a loop for the others. Returns the last one's result."""
@@ -227,7 +225,10 @@ class Dispatch:
         if self.rounds is not None:
             is_now = b.Equal(b.FloorDiv(tickets, size), number)
             slots = b.SelectV2(is_now, b.FloorMod(tickets, size), -1)
-        asking = b.UnsortedSegmentMax(rows, slots, size)  # An empty slot gets the least integer.
+        # The ids without a slot are written in front of the first, and cut off.
+        empty = b.Fill([size + 1], b.const(-1, rows.dtype))
+        asking = b.TensorScatterUpdate(empty, b.ExpandDims(b.AddV2(slots, 1), 1), rows)
+        asking = b.Slice(asking, [1], [size])
         return Round(b, self.owners, slots, _swap(b, self.owners, asking))
 
     def _port(self, value: Value, differs_along: Axes) -> Value:
@@ -242,6 +243,11 @@ class Dispatch:
         inner = Builder(region.nodes, outer.mesh)
         inner.origin = outer.origin
         return inner
+
+
+def _summed_at(b: Builder, places: Value, numbers: Value, size: int) -> Value:
+    """A segment sum, for which a GPU has no kernel if the numbers are int64."""
+    return b.ScatterNd(b.ExpandDims(places, 1), numbers, [size])
 
 
 def _swap(b: Builder, owners: Owners, messages: Value) -> Value:

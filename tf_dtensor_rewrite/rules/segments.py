@@ -58,7 +58,7 @@ def _sum_at_owners(site: Site, route: Route, segments: Value) -> Value:
     dispatch = dispatch_at(site, route, b.SelectV2(b.GreaterEqual(segments, 0), valid, -1))
 
     def add(turn: Round, so_far: Value | None, rows: Value) -> Value:
-        sums = turn.b.UnsortedSegmentSum(turn.deliver(rows), turn.b.Maximum(turn.asked, -1), count)
+        sums = turn.b.UnsortedSegmentSum(turn.deliver(rows), turn.asked, count)
         return sums if so_far is None else turn.b.AddV2(so_far, sums)
 
     total = dispatch.run(b, add, flattened(b, site.inputs[0], segments.sizes))

@@ -18,10 +18,8 @@ from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 from tf_dtensor_rewrite.grappler_like.simplify.sparse_division import split_sparse_divisions
 from tf_dtensor_rewrite.grappler_like.simplify.sparse_gradients import parts_of_gradient
 from tf_dtensor_rewrite.grappler_like.simplify.sparse_lookups import pool_sparse_lookups
-from tf_dtensor_rewrite.grappler_like.simplify.tables import POOLED_DTYPES, Tables, maker
+from tf_dtensor_rewrite.grappler_like.simplify.tables import POOLED_DTYPES, SCATTERS, Tables, maker
 from tf_dtensor_rewrite.layouts import Mesh
-
-_UPDATES = ("ResourceScatterAdd", "ResourceScatterSub")
 
 
 def find_lookups(graph: Graph) -> Graph:
@@ -97,7 +95,7 @@ def _pool(b: Builder, node: Node, tables: Tables, lookup: Node, weights: Value |
 
 
 def _is_update(tables: Tables, node: Node) -> bool:
-    if node.op not in _UPDATES or not tables.handle(node.inputs[0]):
+    if node.op not in SCATTERS or not tables.handle(node.inputs[0]):
         return False
     table, ids, rows = node.inputs
     has_shapes = ids.rank > 0 and rows.shape == ids.sizes + table.sizes[1:] and ids.is_static

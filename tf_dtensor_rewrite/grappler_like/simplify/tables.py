@@ -11,6 +11,8 @@ from tf_dtensor_rewrite.graph.lookup_ops import CHECK_IDS, READ_IN_PLACE
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.targets.traits import traits_of
 
+SCATTERS = ("ResourceScatterAdd", "ResourceScatterSub")
+
 POOLED_DTYPES = (tf.float32, tf.float64)
 """Shorter floats are left alone, since their kernels add them up in 32 bits."""
 
