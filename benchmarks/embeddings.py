@@ -2,9 +2,9 @@
 
     python -m benchmarks.embeddings [--engines rows,searched,mirrored] [--rows 100000]
 
-The model has 26 tables with rows of 32 floats. Each example has a bag of 10 uniformly random ids for
-each table, and a linear layer on the tanh of the bags' sums. Each process has 1,024 examples, which are new on
-every step, and trains by SGD. Exits with 1 if the engines' losses differ. Needs Linux.
+The model has 26 tables with rows of 32 floats, and a linear layer on the tanh of their bags. Each
+example has a bag of 10 uniformly random ids for each table. Each process has 1,024 examples, which
+change from step to step, and trains by SGD. Exits with 1 if the losses differ. Needs Linux.
 """
 
 import argparse

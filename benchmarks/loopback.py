@@ -2,8 +2,9 @@
 
     unshare --map-root-user --net sh -c 'ip link set lo up && python -m benchmarks.loopback'
 
-Four processes with one device each run a few reshards. The network namespace keeps other
-programs' traffic out of the count. Exits with 1 if a case is more than 20% off. Needs Linux.
+Four processes with one device each run a few reshards, and lookups of uniformly random ids with
+their updates. The network namespace keeps other programs' traffic out of the count. Exits with 1 if
+a case is more than 20% off. Needs Linux.
 """
 
 import json
@@ -38,10 +39,22 @@ def work():
         "reduce-scatter": lambda x: dr.relayout(tf.matmul(x, x, transpose_a=True), rows),
         "exchange": lambda x: dr.relayout(tf.roll(x, SIZE // 8, 0), rows),
     }
+    table = dr.Variable(lambda: tf.zeros([1_000_000, 32]), rows)
+
+    def look_up(ids):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sin(tf.reduce_sum(tf.gather(table, ids), 1)))
+        table.scatter_sub(tape.gradient(loss, table))
+
+    bags = {"routed lookup": 1, "pooled lookup": 20}
+    cases |= dict.fromkeys(bags, look_up)
     meet, token = dr.function(tf.reduce_sum), dr.shard(tf.ones([PROCESSES, 1]), rows)
     for name, case in cases.items():
         height = 4 * SIZE if "reduce" in name else SIZE  # So that summing beats gathering.
-        fn, x = dr.function(case), dr.shard(tf.ones([height, SIZE]), rows)
+        x = tf.ones([height, SIZE])
+        if name in bags:
+            x = tf.random.stateless_uniform([32 * SIZE, bags[name]], [0, 0], 0, 10**6, tf.int32)
+        fn, x = dr.function(case), dr.shard(x, rows)
         fn(x)
         meet(token)
         before, start = loopback_bytes(), time.perf_counter()

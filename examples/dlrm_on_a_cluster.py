@@ -17,6 +17,7 @@ the losses or the predictions are not those of the unsharded model:
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import pathlib
@@ -54,7 +55,9 @@ class Dlrm(tf.Module):
             return variable(lambda: scale * tf.random.stateless_normal(shape, seed), is_table)
 
         def layers(*sizes: int) -> list[tuple[tf.Variable, tf.Variable]]:
-            return [(weight([m, n], m**-0.5), weight([n], 0.0)) for m, n in zip(sizes, sizes[1:])]
+            return [
+                (weight([m, n], m**-0.5), weight([n], 0.0)) for m, n in itertools.pairwise(sizes)
+            ]
 
         self.tables = [weight([rows, WIDTH], 0.1, is_table=True) for rows in ROWS]
         self.bottom = layers(NUMBERS, 64, WIDTH)
@@ -105,7 +108,7 @@ def parse(examples: tf.Tensor) -> Batch:
 def own_batches(
     context: tf.distribute.InputContext, folder: pathlib.Path, batch_size: int, steps_done: int
 ) -> tf.data.Dataset:
-    """A batch takes as many examples from each file, so it is the same in any number of processes."""
+    """A batch takes equally from all files, so it is the same in any number of processes."""
     files = [str(folder / f"clicks-{index}.tfrecord") for index in range(FILES)]
     own_files = np.split(np.array(files), context.num_input_pipelines)[context.input_pipeline_id]
     from_each = batch_size // FILES

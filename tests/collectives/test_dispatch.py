@@ -1,4 +1,4 @@
-"""Ids go to their owners and rows come back, exactly, and in bytes that the devices do not add to."""
+"""Ids go to their owners and rows come back, exactly, in about as many bytes on any mesh."""
 
 import numpy as np
 import pytest

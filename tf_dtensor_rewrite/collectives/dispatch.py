@@ -34,14 +34,14 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Value
 from tf_dtensor_rewrite.graph.trips import RARE
 from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh
 from tf_dtensor_rewrite.layouts.layout import block_size
-from tf_dtensor_rewrite.targets.traits import traits_of
 
 _OVERFLOW_CHANCE = 0.01
 
 _ASSUMPTION = "Ids are taken to be uniformly random. Skewed ones take further rounds of all-to-all."
 
 
-class Owners(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Owners:
     """Who holds the rows of a table, and which of them a device can reach.
 
     Attributes:
@@ -54,6 +54,7 @@ class Owners(NamedTuple):
     rows: int
     axes: Axes
     group_axes: Axes
+    id_dtype: tf.DType = tf.int32
 
     @property
     def count(self) -> int:
@@ -69,10 +70,6 @@ class Owners(NamedTuple):
     def reach(self) -> int:
         """The rows in a group."""
         return self.count * self.block
-
-    @property
-    def id_dtype(self) -> tf.DType:
-        return id_dtype(self.mesh, self.block * self.mesh.count(self.axes))
 
     def capacity(self, ids: int) -> int:
         """The slots in each message, if every device has this many ids."""
@@ -101,20 +98,17 @@ class Owners(NamedTuple):
         return places
 
 
-def id_dtype(mesh: Mesh, rows: int) -> tf.DType:
-    """The narrowest dtype for the ids of a table that the devices work on in their own memory."""
-    return tf.int64 if rows >= 2**30 or traits_of(mesh).integer_bytes > 4 else tf.int32
-
-
 @functools.lru_cache(maxsize=1024)
 def _poisson_bound(mean: float, chance: float) -> int:
     """The least number that a Poisson count exceeds with at most this chance."""
     mean = max(mean, 1e-9)
-    for bound in itertools.count(math.ceil(mean)):
-        next_term = math.exp((bound + 1) * math.log(mean) - mean - math.lgamma(bound + 2))
-        if next_term / (1 - mean / (bound + 2)) <= chance:  # The tail is below a geometric series.
-            return bound
-    raise AssertionError
+
+    def tail(bound: int) -> float:
+        """Its terms fall at least as fast as those of a geometric series."""
+        first = math.exp((bound + 1) * math.log(mean) - mean - math.lgamma(bound + 2))
+        return first / (1 - mean / (bound + 2))
+
+    return next(bound for bound in itertools.count(math.ceil(mean)) if tail(bound) <= chance)
 
 
 class Round(NamedTuple):
@@ -259,7 +253,7 @@ def _swap(b: Builder, owners: Owners, messages: Value) -> Value:
 
 
 def round_bytes(owners: Owners, ids: int, row_bytes: int) -> int:
-    """What a device receives in one round: an id and a row for each slot of the others' messages."""
+    """What a device receives in one round: an id and a row for each slot sent to it."""
     return (owners.count - 1) * owners.capacity(ids) * (owners.id_dtype.size + row_bytes)
 
 

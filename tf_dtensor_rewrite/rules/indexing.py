@@ -2,7 +2,7 @@
 
 Each device then gives the items that it has and zeros for the others, and the sum is the answer.
 For rows 0-3 on one device and 4-7 on another, the indices [1, 6] give [row 1, 0] and [0, row 6].
-If the indices are sharded over the same axis, they may instead be sent to their owners: `routes.py`.
+Indices that are sharded over the same axis may instead be sent to their owners: see `routes.py`.
 """
 
 import functools

@@ -21,8 +21,9 @@ from tf_dtensor_rewrite.layouts.layout import block_size
 from tf_dtensor_rewrite.rules.notation import Factors
 from tf_dtensor_rewrite.rules.rule import Rule
 from tf_dtensor_rewrite.rules.site import Site
+from tf_dtensor_rewrite.targets.traits import traits_of
 
-SORTING_BYTES = 1 << 14
+SORTING_BYTES, _SORTING_BYTES_AN_ID = 1 << 14, 64
 """What a dispatch counts in addition to its messages, for the forty small ops that it takes."""
 
 
@@ -54,7 +55,8 @@ class Route:
         """What the op's own all-to-alls cost."""
         if not self.is_routed:
             return 0
-        return round_bytes(self.owners, self.ids, self.row_bytes) + SORTING_BYTES
+        sorting = SORTING_BYTES + _SORTING_BYTES_AN_ID * self.ids
+        return round_bytes(self.owners, self.ids, self.row_bytes) + sorting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,9 +84,15 @@ class RoutingRule(Rule):
         row_axes = axes.get(self.rows, ())
         item_axes = tuple(axis for factor in self.items for axis in axes.get(factor, ()))
         shared = tuple(axis for axis in row_axes if axis in item_axes)
-        owners = Owners(mesh, factors.sizes[self.rows], row_axes, shared)
+        rows = factors.sizes[self.rows]
+        owners = Owners(mesh, rows, row_axes, shared, id_dtype(mesh, rows))
         row_bytes = on_a_device(self.columns) * item_size(self.dtype)
         return Route(owners, item_axes, on_a_device(self.items), row_bytes)
+
+
+def id_dtype(mesh: Mesh, rows: int) -> tf.DType:
+    """The narrowest dtype for the ids of a table that the devices work on in their own memory."""
+    return tf.int64 if rows >= 2**30 or traits_of(mesh).integer_bytes > 4 else tf.int32
 
 
 def routing(rule: Rule, node: Node, rows: str, items: str, columns: str, **more: Any) -> Rule:

@@ -14,14 +14,15 @@ import tensorflow as tf
 from tf_dtensor_rewrite.runtime.patching import Method, wrap
 
 
-def shard_slots_of(sharded_type: type) -> None:
+def shard_slots_of(sharded_type: Any) -> None:
     """Hooks into TensorFlow's default strategy, once. Another strategy makes its own slots."""
     if not tf.distribute.has_strategy():
-        _hook(type(tf.distribute.get_strategy().extended), sharded_type)
+        default: Any = type(tf.distribute.get_strategy().extended)
+        _hook(default, sharded_type)
 
 
 @functools.cache
-def _hook(extended_type: type, sharded_type: type) -> None:
+def _hook(extended_type: Any, sharded_type: Any) -> None:
     @contextlib.contextmanager
     def colocate(original: Method, extended: Any, variable: Any) -> Iterator[None]:
         if isinstance(variable, sharded_type):
@@ -47,7 +48,7 @@ def _create(
 
 
 def _shape(value: Any, declared: Any) -> tf.TensorShape:
-    """That of an initial value. An initializer is not run for it, since it may make a huge table."""
+    """That of an initial value. An initializer is not run for it: it may make a huge table."""
     if isinstance(value, functools.partial):
         declared = value.keywords.get("shape", declared)
     return tf.TensorShape(getattr(value, "shape", declared))

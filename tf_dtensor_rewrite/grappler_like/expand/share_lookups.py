@@ -5,9 +5,9 @@ First, an update takes over the slots and the messages of ids that its lookup ha
 Second, the lookups of many tables are put in step. The scheduler merges small collectives only if
 they are ready at the same time, but a model is written one table after the other:
 
-    a = Sort(ids_1); b = AllToAll(a); c = Gather(t_1, b)         a = Sort(ids_1); x = Sort(ids_2)
-    x = Sort(ids_2); y = AllToAll(x); z = Gather(t_2, y)   ->    b = AllToAll(a); y = AllToAll(x)
-                                                                 c = Gather(t_1, b); z = Gather(t_2, y)
+    a = Sort(i); b = AllToAll(a); c = Gather(t, b)         a = Sort(i);      x = Sort(j)
+    x = Sort(j); y = AllToAll(x); z = Gather(u, y)   ->    b = AllToAll(a);  y = AllToAll(x)
+                                                           c = Gather(t, b); z = Gather(u, y)
 
 A collective's level is the number of such collectives on the longest path to it. Those of one level
 do not depend on each other, so each can be moved up to the first of its kind.

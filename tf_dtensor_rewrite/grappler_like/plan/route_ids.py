@@ -4,7 +4,7 @@ Take `y = Gather(table, ids)` on the mesh d=8, with 512 ids a device and rows of
 operands lie as `[d]`, and so does the proposal for `y`:
 
     rows: d             the ids are gathered, and y is reduce-scattered      462 KiB received
-    rows: d, ids: d     ids and rows travel by all-to-all, inside the op      91 KiB received
+    rows: d, ids: d     ids and rows travel by all-to-all, inside the op      86 KiB received
 """
 
 from collections.abc import Iterator, Mapping

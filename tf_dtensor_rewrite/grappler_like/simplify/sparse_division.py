@@ -22,7 +22,7 @@ _ASSUMPTION = "The optimizer's divisors are taken to have no zero or NaN, which 
 
 
 class _Division(NamedTuple):
-    """A branch whose outputs `ids` and `rows` are usually `own_ids` and `dividend / divisor[ids]`."""
+    """A branch whose `ids` and `rows` are usually `own_ids` and `dividend / divisor[ids]`."""
 
     branch: Node
     ids: Value
@@ -66,7 +66,7 @@ def split_sparse_divisions(graph: Graph, tables: Tables) -> dict[Node, Value]:
 
 
 def _chain(graph: Graph, scatter: Node) -> list[Node] | None:
-    """The branch that makes a scatter's ids and all that it leads to, if only the scatter is seen."""
+    """The branch that makes a scatter's ids and all that it leads to, if that ends there."""
     if (branch := maker(scatter.inputs[1], "StatelessIf")) is None:
         return None
     chain, reached = [branch], set(branch.outputs)

@@ -44,7 +44,8 @@ def pool_sparse_lookups(graph: Graph, tables: Tables) -> None:
     if not any(_pooled(node, tables) for node in graph.nodes):
         return
     tables.read_in_place(graph, [rows.table for n in graph.nodes if (rows := _pooled(n, tables))])
-    users, spread = graph.users(), {}
+    users = graph.users()
+    spread: dict[Value, Mesh] = {}  # The segments of each lookup, with the mesh of its table.
 
     def visit(b: Builder, node: Node) -> Sequence[Value] | None:
         measured = node.inputs[0] if node.op == "Shape" else None

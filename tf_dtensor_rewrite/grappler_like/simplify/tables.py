@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.collectives.dispatch import id_dtype
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.lookup_ops import CHECK_IDS, READ_IN_PLACE
 from tf_dtensor_rewrite.layouts import Mesh
+from tf_dtensor_rewrite.rules.routes import id_dtype
 from tf_dtensor_rewrite.targets.traits import traits_of
 
 SCATTERS = ("ResourceScatterAdd", "ResourceScatterSub")
