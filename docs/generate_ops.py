@@ -15,6 +15,7 @@ from tests.rules import samples
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.containers import ACCESSES
 from tf_dtensor_rewrite.graph.lookup_ops import SIGNATURES
+from tf_dtensor_rewrite.grappler_like.simplify.tables import SCATTERS
 from tf_dtensor_rewrite.rules import RULES, Rule, rule_for
 
 PAGE = pathlib.Path(__file__).with_name("ops.md")
@@ -50,6 +51,9 @@ def _rules() -> dict[str, Rule]:
     mesh = dr.Mesh(XY)
 
     def collect(name: str, graph: Graph) -> None:
+        if name == "forward_variables":  # The next passes replace the updates of tables.
+            scatters = (n for n in graph.walk() if n.op in SCATTERS and n.op in sample.ops)
+            rules.update((n.op, found[0]) for n in scatters if (found := rule_for(n)))
         if name == "propagate_layouts":
             for node in graph.walk():
                 if node.op in sample.ops and node.op not in rules and (found := rule_for(node)):

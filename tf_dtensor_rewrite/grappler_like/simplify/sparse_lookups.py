@@ -129,7 +129,7 @@ def _pool(b: Builder, node: Node, tables: Tables, rows: _Rows, count: int | None
         bags = _relayout(b, bags, Layout.replicated(tables.mesh(rows.table), bags.rank))
         bags = b.Slice(bags, [0] * bags.rank, b.Pack([b.Size(sizes), *bags.sizes[1:]]))
     bags = averaged(b, node.op, bags, sizes) if is_sorted else bags
-    layout = _batch_layout(segments, bags, tables.mesh(rows.table))
+    layout = _batch_layout([segments, rows.ids], bags, tables.mesh(rows.table))
     return _relayout(b, bags, layout) if layout else bags
 
 
@@ -139,13 +139,13 @@ def _bag_count(node: Node, users: Sequence[Node]) -> int | None:
     return next((v.sizes[0] for v in (node.output, *checks) if v.rank and v.sizes[0]), None)
 
 
-def _batch_layout(segments: Value, bags: Value, mesh: Mesh) -> Layout | None:
-    """Bags lie as the nearest sharded input does that has a row for each, and leads to them."""
-    seen, queue = {segments}, collections.deque([segments] if bags.sizes[0] else [])
+def _batch_layout(sources: list[Value], bags: Value, mesh: Mesh) -> Layout | None:
+    """Bags lie as the rows of the nearest sharded input from which their ids are made."""
+    seen, queue = set(sources), collections.deque(sources if bags.sizes[0] else [])
     while queue:
         node = (value := queue.popleft()).node
         layout = pinned_layout(node) if node and node.op in ANNOTATIONS else value.layout
-        if layout and layout.mesh == mesh and value.sizes[:1] == bags.sizes[:1] and layout.dims[0]:
+        if layout and layout.mesh == mesh and any(layout.dims[:1]) and not value.is_handle:
             return Layout.replicated(mesh, bags.rank).with_dim(0, layout.dims[0])
         sources = [each for each in (node.inputs if node else ()) if each not in seen]
         seen.update(sources)
