@@ -23,14 +23,16 @@ _JOINED_BYTES = 1 << 20
 
 
 def is_worth_partitioning(variable: Any) -> bool:
-    """Whether a read had better take just its part of the variable."""
-    size = variable.shape.num_elements() * item_size(variable.dtype)
-    is_local = len(variable.layout.mesh.local) == variable.layout.mesh.size
-    return (
-        tf.executing_eagerly()
-        and bool(variable.layout.axes)
-        and (size > _JOINED_BYTES or not is_local)
-    )
+    """Whether a read had better take just its part of the variable.
+
+    A process of a cluster that holds every block reads on its own, without waiting for the others.
+    """
+    layout, mesh = variable.layout, variable.layout.mesh
+    if not (tf.executing_eagerly() and layout.axes and mesh.devices):
+        return False
+    if len(mesh.local) < mesh.size:
+        return len(set(layout.first_holders())) < mesh.count(layout.axes)
+    return bool(variable.shape.num_elements() * item_size(variable.dtype) > _JOINED_BYTES)
 
 
 def read_rows(variable: Any, indices: Any) -> tf.Tensor:
