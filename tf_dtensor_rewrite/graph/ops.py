@@ -10,6 +10,7 @@ from google.protobuf import text_format
 
 from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import UnsupportedError
+from tf_dtensor_rewrite.graph import lookup_ops
 from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS, Node
 
 EXCHANGE, BLOCK_INDEX, MAP_ROWS = "MeshExchange", "MeshBlockIndex", "MapRows"
@@ -17,6 +18,7 @@ RANDOM_BLOCK, MASKED_LOGITS = "RandomBlock", "MaskedLogits"
 
 # The ops of a per-device program that TensorFlow has no name for. Lowering replaces them.
 _OWN_OPS = {
+    **lookup_ops.SIGNATURES,
     EXCHANGE: """
         input_arg { name: "inputs" type_attr: "T" number_attr: "N" }
         output_arg { name: "output" type_attr: "T" }

@@ -18,12 +18,14 @@ from tf_dtensor_rewrite.grappler_like.cluster_ops_by_policy import cluster_ops_b
 from tf_dtensor_rewrite.grappler_like.expand.compose_exchanges import compose_exchanges
 from tf_dtensor_rewrite.grappler_like.expand.expand import expand
 from tf_dtensor_rewrite.grappler_like.expand.keep_gathered_bits import keep_gathered_bits
+from tf_dtensor_rewrite.grappler_like.expand.share_lookups import share_lookups
 from tf_dtensor_rewrite.grappler_like.expand.spmd_program import SpmdProgram
 from tf_dtensor_rewrite.grappler_like.handle_cross_cluster_dependencies import (
     handle_cross_cluster_dependencies,
 )
 from tf_dtensor_rewrite.grappler_like.in_time.fit import fit_by_microbatches, fit_memory
 from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import lower_collectives
+from tf_dtensor_rewrite.grappler_like.lower.open_lookups import open_lookups
 from tf_dtensor_rewrite.grappler_like.lower.open_row_loops import open_row_loops
 from tf_dtensor_rewrite.grappler_like.lower.order_collectives import order_collectives
 from tf_dtensor_rewrite.grappler_like.lower.order_effects import order_effects
@@ -38,7 +40,9 @@ from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import propagate_la
 from tf_dtensor_rewrite.grappler_like.plan.reorder_rows import reorder_rows
 from tf_dtensor_rewrite.grappler_like.schedule.regather_weights import regather_weights
 from tf_dtensor_rewrite.grappler_like.schedule.schedule import schedule
+from tf_dtensor_rewrite.grappler_like.simplify.count_bags import count_bags
 from tf_dtensor_rewrite.grappler_like.simplify.find_batch_indices import find_batch_indices
+from tf_dtensor_rewrite.grappler_like.simplify.find_lookups import find_lookups
 from tf_dtensor_rewrite.grappler_like.simplify.find_row_loops import find_row_loops
 from tf_dtensor_rewrite.grappler_like.simplify.fold_constants import fold_constants
 from tf_dtensor_rewrite.grappler_like.simplify.forward_variables import forward_variables
@@ -62,6 +66,7 @@ PASSES: dict[str, Pass] = {
     "verify_collectives": lambda graph, job: verify_collectives(graph),
     "inline_calls": lambda graph, job: inline_calls(graph),
     "fold_constants": lambda graph, job: fold_constants(graph),
+    "count_bags": lambda graph, job: count_bags(graph),
     "unflatten_matmuls": lambda graph, job: unflatten_matmuls(graph),
     "slices": lambda graph, job: slices(graph),
     "prune": lambda graph, job: prune(graph),
@@ -72,6 +77,7 @@ PASSES: dict[str, Pass] = {
         graph, lambda trial: propagate_layouts(assign_meshes(trial, job.mesh), _cost(job))
     ),
     "forward_variables": lambda graph, job: forward_variables(graph),
+    "find_lookups": lambda graph, job: find_lookups(graph),
     "handle_cross_cluster_dependencies": lambda graph, job: handle_cross_cluster_dependencies(
         graph, job.mesh, whole_tensors=job.whole_tensors
     ),
@@ -81,6 +87,7 @@ PASSES: dict[str, Pass] = {
     "propagate_layouts": lambda graph, job: propagate_layouts(graph, _cost(job)),
     "reorder_rows": lambda graph, job: reorder_rows(graph, _cost(job)),
     "expand": lambda graph, job: expand(plan_sharding(graph, _cost(job))).graph,
+    "share_lookups": lambda graph, job: share_lookups(graph),
     "compose_exchanges": lambda graph, job: compose_exchanges(graph),
     "keep_gathered_bits": lambda graph, job: keep_gathered_bits(graph),
     "mixed_precision_reduce": lambda graph, job: mixed_precision_reduce(
@@ -101,6 +108,7 @@ PASSES: dict[str, Pass] = {
     ),
     "open_row_loops": lambda graph, job: open_row_loops(graph),
     "order_effects": lambda graph, job: order_effects(graph),
+    "open_lookups": lambda graph, job: open_lookups(graph, compiles=job.config.fuse),
     "compile_marked": lambda graph, job: compile_marked(graph),
     "order_collectives": lambda graph, job: order_collectives(graph),
     "cluster_ops_by_policy": lambda graph, job: cluster_ops_by_policy(graph, job.config),
@@ -110,7 +118,7 @@ PASSES: dict[str, Pass] = {
 
 VERIFY = ("verify_layouts", "verify_collectives")
 # These need no layouts, so that one simplified graph can be partitioned in many ways.
-SIMPLIFY = ("inline_calls", "fold_constants", "unflatten_matmuls", "slices", "prune")
+SIMPLIFY = ("inline_calls", "fold_constants", "count_bags", "unflatten_matmuls", "slices", "prune")
 # These simplify further, knowing which variables are sharded, and put each op on a mesh.
 PREPARE = (
     *VERIFY,
@@ -120,12 +128,14 @@ PREPARE = (
     "find_row_loops",
     "forward_variables",
     "prune",
+    "find_lookups",
     "handle_cross_cluster_dependencies",
 )
 PROPOSE = ("microbatch", "propagate_layouts", "reorder_rows")
 EXPAND = (
     "expand",
     "prune",
+    "share_lookups",
     "compose_exchanges",
     "keep_gathered_bits",
     "prune",
@@ -190,6 +200,7 @@ def finishing_passes(program: Graph, job: Job) -> list[str]:
         *own.unrolled,
         "order_effects",
         "order_collectives",
+        "open_lookups",
         "compile_marked",
         "cluster_ops_by_policy",
         *own.last,

@@ -24,7 +24,12 @@ _CROSSINGS = "handle_cross_cluster_dependencies"
 _IN_PLACE = frozenset(
     {_CROSSINGS, "cluster_ops_by_policy", "mixed_precision_reduce", *pipeline.VERIFY}
 )
-_ON_EDGES = READ_CONTROL_EDGES | {"order_collectives", "compile_marked", "cluster_ops_by_policy"}
+_ON_EDGES = READ_CONTROL_EDGES | {
+    "order_collectives",
+    "open_lookups",
+    "compile_marked",
+    "cluster_ops_by_policy",
+}
 _ON_MESHES = frozenset({"propagate_layouts", "expand", "lower_collectives"})
 
 

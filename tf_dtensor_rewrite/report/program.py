@@ -13,7 +13,7 @@ from tf_dtensor_rewrite.cost.flops import flops
 from tf_dtensor_rewrite.cost.totals import Devices
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.ir import LOOPS
-from tf_dtensor_rewrite.graph.trips import trips
+from tf_dtensor_rewrite.graph.trips import RARE, assumptions, runs, trips
 from tf_dtensor_rewrite.layouts import Mesh, Shape
 from tf_dtensor_rewrite.report import holdings, page, records, stages, text
 from tf_dtensor_rewrite.report.records import Collective, Fallback, Placement
@@ -102,10 +102,11 @@ class Program:
     @functools.cached_property
     def caveats(self) -> list[str]:
         """Why the figures may be lower than a real call's."""
-        notes = []
+        notes = assumptions(self.graph)
+        usual = [node for node, _ in runs(self.graph) if RARE not in node.attrs]
         if any(None in (placement.shape or ()) for placement in self.placements):
             notes.append("Unknown sizes count as 1.")
-        if any(node.op in LOOPS and trips(node) is None for node in self.graph.walk()):
+        if any(node.op in LOOPS and trips(node) is None for node in usual):
             notes.append("A loop whose length depends on data counts once.")
         return notes
 

@@ -20,6 +20,8 @@ class Traits:
         batch_norm_saves_inverse: Whether a batch normalisation in training hands its gradient
             1 / sqrt(variance + epsilon), as cuDNN's does, in place of the variance.
         has_slow_cross_entropy: Whether plain ops beat that kernel on many logits.
+        works_row_by_row: Whether a lookup takes time for each row. It then pays to leave out other
+            devices' ids first, and to have XLA compile a large update.
         integer_bytes: The size of the integers that collectives add best. A GPU keeps int32 in
             host memory, and a TPU has no 64-bit arithmetic.
         adds_bfloat16: Whether a collective can add bfloat16 values. On GPUs TensorFlow refuses to.
@@ -34,6 +36,7 @@ class Traits:
     needs_static_shapes: bool = False
     batch_norm_saves_inverse: bool = False
     has_slow_cross_entropy: bool = False
+    works_row_by_row: bool = False
     integer_bytes: int = 4
     adds_bfloat16: bool = True
     chunk_bytes: int = 1 << 22
@@ -41,7 +44,7 @@ class Traits:
 
 
 _TRAITS = {
-    "CPU": Traits(raises_on_bad_index=True, has_slow_cross_entropy=True),
+    "CPU": Traits(raises_on_bad_index=True, has_slow_cross_entropy=True, works_row_by_row=True),
     "GPU": Traits(
         adds_bfloat16=False, batch_norm_saves_inverse=True, integer_bytes=8, chunk_bytes=1 << 26
     ),

@@ -20,6 +20,7 @@ from tf_dtensor_rewrite.grappler_like.plan.decisions import Decision
 from tf_dtensor_rewrite.grappler_like.plan.lookahead import may_stay_sharded
 from tf_dtensor_rewrite.grappler_like.plan.pending_sums import passing_sums
 from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import propagate_layouts
+from tf_dtensor_rewrite.grappler_like.plan.route_ids import with_routes
 from tf_dtensor_rewrite.grappler_like.plan.scope import PARTIAL_SUM, Scope
 from tf_dtensor_rewrite.grappler_like.plan.sharding_plan import Decomposed, Divided, Version
 from tf_dtensor_rewrite.layouts import Axes, Layout
@@ -47,6 +48,7 @@ def divide_op(scope: Scope, node: Node) -> Sequence[Version] | None:
         return None
     if not choice.axes and effect(node) == Effect.DRAW:
         return None  # Replicas must agree, so one device draws for all.
+    choice = choice if passing else with_routes(scope, node, rule, factors, choice)
 
     gathered = _fallback_bytes(scope, node, choice)
     operands = []
