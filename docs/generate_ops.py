@@ -15,6 +15,7 @@ from tests.rules import samples
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.containers import ACCESSES
 from tf_dtensor_rewrite.graph.lookup_ops import SIGNATURES
+from tf_dtensor_rewrite.graph.ops import RANDOM_BLOCK
 from tf_dtensor_rewrite.grappler_like.simplify.tables import SCATTERS
 from tf_dtensor_rewrite.rules import RULES, Rule, rule_for
 
@@ -40,6 +41,7 @@ def page() -> str:
         f"| {', '.join(sorted(ACCESSES))} | | a list or an optional is sharded like its elements |",
         "| CudnnRNNV3, CudnnRNNBackpropV3 | | the batch divides |",
         "| MapRows | | stands for a loop over [independent rows](#independent-rows) |",
+        "| RandomBlock | | stands for a device's part of some stateless random numbers |",
         f"| {', '.join(SIGNATURES)} | | stand for the use of a [table](embeddings.md) |",
     ]
     prose = PAGE.read_text(encoding="utf-8").partition(HEADING)[0]
@@ -48,6 +50,7 @@ def page() -> str:
 
 def _rules() -> dict[str, Rule]:
     rules = {op: rule for op, rule in RULES.items() if isinstance(rule, Rule)}
+    del rules[RANDOM_BLOCK]
     mesh = dr.Mesh(XY)
 
     def collect(name: str, graph: Graph) -> None:

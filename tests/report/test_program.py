@@ -109,7 +109,7 @@ def test_memory_is_freed_after_its_last_reader():
     chain = lower(lambda x: tf.sin(tf.cos(tf.exp(tf.tanh(x)))), ROWS)
     assert chain.peak_bytes_per_device == 2 * block  # Each op writes over the result of the last.
     reversing = lower(lambda x: tf.reverse(tf.cos(tf.reverse(tf.tanh(x), [1])), [1]), ROWS)
-    assert reversing.peak_bytes_per_device == 3 * block
+    assert reversing.peak_bytes_per_device == 3 * block + 4  # The axis is a constant.
     kept = lower(lambda x: [tf.sin(x), tf.cos(x), tf.exp(x), tf.tanh(x)], ROWS)
     assert kept.peak_bytes_per_device == 5 * block
 

@@ -35,8 +35,8 @@ def test_large_weights_with_a_small_batch_get_megatrons_layout_at_its_closed_for
     assert program.bytes_per_device == 2 * (devices - 1) / devices * 4 * batch * width
     # Five products, as the input needs no gradient, and four operations to update a weight.
     assert program.flops_per_device == pytest.approx((5 * batch + 4) * weights, rel=0.01)
-    # Weights and momenta, old and new, and one matrix's step.
-    assert program.peak_bytes_per_device == pytest.approx(4 * 4.5 * weights, rel=0.01)
+    # Weights and momenta, old and new. Each step is made in the buffer of its new weight.
+    assert program.peak_bytes_per_device == pytest.approx(4 * 4 * weights, rel=0.01)
     transfer = program.bytes_per_device / hardware.bandwidth + hardware.latency
     assert plan.seconds == pytest.approx(program.flops_per_device / hardware.flops + transfer)
 

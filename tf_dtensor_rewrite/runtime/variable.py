@@ -30,6 +30,9 @@ from tf_dtensor_rewrite.tf_private import BaseResourceVariable
 
 _ASSIGNING = "assigning a variable"
 
+_STATEFUL: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+"""The traces that have made a variable already. An optimizer makes thousands in one."""
+
 
 class Variable(BaseResourceVariable):
     """A variable that lies in blocks on a mesh.
@@ -54,8 +57,9 @@ class Variable(BaseResourceVariable):
         **options: Any,
     ) -> None:
         name = "/".join(filter(None, [tf.get_current_name_scope(), name or "Variable"]))
-        if tf.inside_function():
+        if tf.inside_function() and (trace := tf.compat.v1.get_default_graph()) not in _STATEFUL:
             tf.Variable(0.0)  # Tells tf.function that this trace makes state, so it traces again.
+            _STATEFUL.add(trace)
         with tf.init_scope(), tf_private.record.stop_recording():
             initial = initial_blocks(initial_value, Layout.convert(layout), dtype)
             pieces = _new_pieces(initial)
