@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 from tests.grappler_like.in_time import test_chunk_chains as chains
+from tests.grappler_like.in_time import test_masks as masks
 from tests.grappler_like.in_time.test_fit import W, X, deep, limited
 from tests.oracle import XY, T, compare, grad
 from tests.targets.gpu.test_compile_segments import RAW_OPS, compiled, finished, gpus, is_compiled
@@ -36,6 +37,13 @@ def test_without_xla_the_large_ops_of_a_chunk_stay_on_the_gpu(dtype):
 def test_compiled_chunks_give_the_unsharded_answer(spec):
     x, step = T((2, 2, 64, 4), spec), compiled(chains.then_projected(chains.by_matmul))
     assert chains.loops(compare(step, x, x, x, mesh=XY, config=RAW_OPS))
+
+
+@pytest.mark.usefixtures("cpus_as_gpus", "small_chunks")
+@pytest.mark.parametrize("wrap", [tf.function, compiled], ids=["grappler", "xla"])
+def test_no_optimiser_drops_the_check_for_a_masked_nan(wrap):
+    fine, bad = masks.operand(), masks.operand(items={(0, masks.LENGTH - 1, 0): float("nan")})
+    compare(wrap(masks.attention(masks.CAUSAL)), fine, fine, bad, mesh=masks.MESH, config=RAW_OPS)
 
 
 @pytest.mark.usefixtures("cpus_as_gpus")

@@ -51,8 +51,8 @@ class Bounds:
             return self.of(node.inputs[0])
         if node.op == "Softmax":  # A masked logit may be infinite. `masks.py` checks the others.
             return b.const(1.0)
-        if node.op in ("Sigmoid", "Tanh"):  # Times zero, the operand's bound only passes on a NaN.
-            return b.AddV2(b.Mul(self.of(node.inputs[0]), 0.0), 1.0)
+        if node.op in ("Sigmoid", "Tanh"):
+            return b.AddV2(nan_unless_finite(b, self.of(node.inputs[0])), 1.0)
         if node.op in ("Add", "AddV2", "AddN", "Sub", "SelectV2"):
             terms = node.inputs[1:] if node.op == "SelectV2" else node.inputs
             return b.AddN([self.of(term) for term in terms])
@@ -66,13 +66,18 @@ class Bounds:
         raise Unbounded(node.op)
 
     def _measure(self, value: Value) -> Value:
-        """The largest magnitude. The sum is there for its NaNs, which a maximum may drop."""
+        """The largest magnitude. The mean is there for its NaNs, which a maximum may drop."""
         if value.dtype.is_complex:
             raise Unbounded(value.dtype.name)
         b, dims = self._b, list(range(value.rank))
         extremes = [b.op(op, value, b.const(dims, tf.int32)) for op in ("Max", "Min", "Mean")]
         high, low, mean = (b.cast(each, tf.float32) for each in extremes)
-        return b.AddV2(b.Maximum(high, b.Neg(low)), b.Mul(mean, 0.0))
+        return b.AddV2(b.Maximum(high, b.Neg(low)), nan_unless_finite(b, mean))
+
+
+def nan_unless_finite(b: Builder, x: Value) -> Value:
+    """Zero for a finite number. Grappler would replace `x * 0` by zero for any other too."""
+    return b.Sub(x, x)
 
 
 def _terms(node: Node) -> int:

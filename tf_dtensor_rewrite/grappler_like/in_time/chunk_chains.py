@@ -22,7 +22,7 @@ from tf_dtensor_rewrite.grappler_like.in_time.chain_collectives import with_coll
 from tf_dtensor_rewrite.grappler_like.in_time.chains import Chain, find_chains
 from tf_dtensor_rewrite.grappler_like.in_time.factor import Factor, follow_factor
 from tf_dtensor_rewrite.grappler_like.in_time.loop import place_loop, run_chunks
-from tf_dtensor_rewrite.grappler_like.in_time.masks import mark_masks, skip_masked
+from tf_dtensor_rewrite.grappler_like.in_time.masks import mark_masks, skip_masked, unmark
 from tf_dtensor_rewrite.grappler_like.in_time.split import Split, split
 from tf_dtensor_rewrite.grappler_like.in_time.subgraph import (
     ancestors,
@@ -113,7 +113,7 @@ class _Loops:
                 place_loop(node)
         for node in chunked.nodes:  # These are small, so XLA may merge them with the first ones.
             node.attrs = {name: value for name, value in node.attrs.items() if name != RECOMPUTED}
-        return prune(chunked)
+        return prune(unmark(chunked))
 
 
 def _in_chunks(graph: Graph, chunking: Chunking, splits_collectives: bool = False) -> Graph | None:

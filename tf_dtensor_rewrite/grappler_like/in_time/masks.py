@@ -24,16 +24,13 @@ from collections.abc import Sequence, Set
 import numpy as np
 import tensorflow as tf
 
-from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.attrs import defaults
 from tf_dtensor_rewrite.graph.ops import MASKED_LOGITS, ON_EACH_DEVICE
 from tf_dtensor_rewrite.graph.outline import in_order
-from tf_dtensor_rewrite.grappler_like.in_time.bounds import Bounds, Unbounded
+from tf_dtensor_rewrite.grappler_like.in_time.bounds import Bounds, Unbounded, nan_unless_finite
 from tf_dtensor_rewrite.grappler_like.in_time.loop import builder_like
-from tf_dtensor_rewrite.grappler_like.in_time.subgraph import (
-    extract,
-    operands_of,
-)
+from tf_dtensor_rewrite.grappler_like.in_time.subgraph import extract, operands_of
 from tf_dtensor_rewrite.grappler_like.in_time.zeros import Columns, from_products, skippable_columns
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 
@@ -62,10 +59,8 @@ def mark_masks(graph: Graph) -> Graph:
             except Unbounded:
                 continue
             if is_needed:
-                attrs = {"T": logits.dtype}
-                node.inputs = b.add(
-                    MASKED_LOGITS, [logits, is_needed], attrs, [logits.like()]
-                ).outputs[:]
+                node.inputs = [logits.like()]
+                b.add(MASKED_LOGITS, [logits, is_needed], {"T": logits.dtype}, node.inputs)
                 graph.nodes = in_order(graph.nodes[:place] + b.nodes + graph.nodes[place:])
                 break
     return graph
@@ -80,7 +75,7 @@ def _needed_columns(b: Builder, logits: Value, columns: Columns, costly: Set[Nod
     top = b.Max(bias, -1, keep_dims=True)
     gap = b.AddV2(b.Mul(deviation, 2 * (1 + _ROUNDING)), _UNDERFLOW)
     for multiplier in columns.multipliers:  # One that is not finite makes the gap NaN.
-        gap = b.AddV2(gap, b.Mul(bounds.of(multiplier), 0.0))
+        gap = b.AddV2(gap, nan_unless_finite(b, bounds.of(multiplier)))
     floor = b.Sub(b.Sub(top, b.Mul(b.Abs(top), _ROUNDING)), gap)
     floor = b.SelectV2(b.Any(b.IsNan(bias), -1, keep_dims=True), np.nan, floor)
     return b.LogicalNot(b.Less(bias, floor))
@@ -91,9 +86,6 @@ def _largest_by_group(b: Builder, bias: Value) -> Value:
     *rows, width = bias.sizes
     size = _group_size(width)
     shape, margins = [*rows, -(-width // size), size], [[0, 0]] * len(rows) + [[0, -width % size]]
-    if bias.const is not None:
-        padded = np.pad(bias.const.astype(np.float32), margins, "edge")
-        return b.const(padded.reshape(shape).max(axis=-1))
     groups = b.reshape(b.PadV2(bias, margins, -np.inf) if width % size else bias, shape)
     return b.SelectV2(b.IsNan(b.Sum(groups, -1)), np.nan, b.Max(groups, -1))
 
@@ -123,13 +115,17 @@ def _bias_and_deviation(
     return b.emit(node.op, biases, node.attrs)[0], deviation
 
 
+def unmark(graph: Graph) -> Graph:
+    """Removes the marks that no chunk has used, as when a softmax is the same for every chunk."""
+    return rewrite_nodes(graph, lambda b, n: n.inputs[:1] if n.op == MASKED_LOGITS else None)
+
+
 def skip_masked(chunk: Graph) -> Graph:
     """Makes a chunk compute only the columns that it needs, if it has marked logits. In place."""
     if (marker := next((n for n in chunk.nodes if n.op == MASKED_LOGITS), None)) is None:
         return chunk
     (softmax,), (logits, is_needed) = chunk.users()[marker.output], marker.inputs
-    softmax.inputs = [logits]
-    chunk.nodes.remove(marker)
+    unmark(chunk)
     if (columns := skippable_columns(chunk, softmax)) is None:
         return prune(chunk)
     inside, width = set(columns.nodes), logits.sizes[-1]

@@ -72,16 +72,11 @@ class _Forward:
         spans = [(v, reads[0] + 1, reads[-1]) for v, reads in self._reads.items()]
         held = self._bytes_by_place(spans)
         self.turn = held.index(max(held))
-        self.nodes, returned = graph.nodes[: self.turn], set(graph.results)
+        self.nodes = graph.nodes[: self.turn]
 
-        saved = [
-            [
-                v
-                for v in node.outputs
-                if self._reads.get(v, [0])[-1] >= self.turn and v not in returned
-            ]
-            for node in self.nodes
-        ]
+        read_late = {value for value, reads in self._reads.items() if reads[-1] >= self.turn}
+        read_late.difference_update(graph.results)  # These are kept anyway.
+        saved = [read_late.intersection(node.outputs) for node in self.nodes]
         spans = [
             (value, place + 1, reads[early - 1])
             for place, node in enumerate(self.nodes)
@@ -124,11 +119,8 @@ class _Forward:
                 made = [value for value in node.outputs if value in self._reads]
                 prices[node] = seconds / max(1, sum(value.nbytes for value in made))
             for value in node.outputs:
-                if (
-                    value.layout
-                    and (found := _spare_axes(value))
-                    and value not in self._weights.values
-                ):
+                found = None if value in self._weights.values else _spare_axes(value)
+                if found and value.layout:
                     prices[value] = hardware.transfer_seconds(value.layout.mesh, found[0], 1)
         return sorted(prices, key=prices.__getitem__)
 
@@ -142,7 +134,7 @@ class _Forward:
     def worth_repeating(self, allowed: Set[Node]) -> set[Node]:
         """Leaves out the ops whose operands would take more memory than their results."""
         extra: dict[Value, int] = {}  # The bytes to be kept only so that a value can be had.
-        found = set()
+        found, kept = set(), self.saved | self.crossing | self._weights.values
         for node in self.nodes:
             needed = sum(extra.get(value, 0) for value in set(node.inputs))
             if node in allowed and needed <= sum(value.nbytes for value in node.outputs):
@@ -150,10 +142,7 @@ class _Forward:
                 extra |= dict.fromkeys(node.outputs, needed)
                 continue
             for value in filter(_is_tensor, node.outputs):
-                is_kept = (
-                    value in self.saved or value in self.crossing or value in self._weights.values
-                )
-                extra[value] = 0 if is_kept else value.nbytes
+                extra[value] = 0 if value in kept else value.nbytes
         return found
 
 
@@ -202,13 +191,8 @@ class _Rewrite:
         found, stack = set(), list(values)
         while stack:
             value = stack.pop()
-            node = value.node
-            if (
-                node
-                and node in self._repeatable
-                and node not in found
-                and value not in self._copies
-            ):
+            node = None if value in self._copies else value.node
+            if node and node in self._repeatable and node not in found:
                 found.add(node)
                 stack += node.inputs
         return found
