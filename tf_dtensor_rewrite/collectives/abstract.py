@@ -148,6 +148,8 @@ def _reduction_attrs(b: Builder, value: Value, axes: Axes, reduction: str) -> di
 
 
 def _regrouped(value: Value, count: int, join: int | None, split: int | None) -> Value:
-    sizes = enumerate(value.sizes)
-    shape = tuple(n * count if d == join else n // count if d == split else n for d, n in sizes)
+    shape = tuple(
+        n and (n * count if dim == join else n // count if dim == split else n)
+        for dim, n in enumerate(value.sizes)
+    )
     return Value(value.dtype, shape)

@@ -1,7 +1,8 @@
 """A device's block of a tensor, as the per-device program sees it: where it lies, and its padding.
 
 All devices hold blocks of one shape. What lies in the padding of a short block is arbitrary, so
-whatever could see it must mask it first.
+whatever could see it must mask it first. Where a sharded dimension has a `Size`, the program
+computes the length of the blocks and their mask on each call.
 """
 
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,8 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Value
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX
-from tf_dtensor_rewrite.layouts import Axes, Layout, Shape
+from tf_dtensor_rewrite.layouts import Axes, Layout, Shape, block_size
+from tf_dtensor_rewrite.layouts.sizes import Size, granules
 
 
 class Block(NamedTuple):
@@ -21,6 +23,21 @@ class Block(NamedTuple):
     value: Value
     layout: Layout
     shape: Shape
+
+
+def whole_shape(value: Value, layout: Layout | None) -> Shape:
+    """The shape for a value's Block: only a sharded dimension keeps its `Size`."""
+    if value.symbolic is None or layout is None:
+        return value.sizes
+    return tuple(dim if axes else n for dim, n, axes in zip(value.dims, value.sizes, layout.dims))
+
+
+def block_length(b: Builder, size: int | Size, count: int) -> int | Value:
+    """The items in each of `count` blocks, padding included."""
+    if not isinstance(size, Size):
+        return block_size(size, count)
+    each = b.FloorDiv(b.size(granules(size) + count - 1), count)
+    return each if size.granule == 1 else b.Mul(each, b.size(size.granule))
 
 
 def block_index(b: Builder, axes: Axes) -> Value:
@@ -35,9 +52,10 @@ def offset(b: Builder, layout: Layout, shape: Shape, dim: int, dtype: tf.DType =
 
     It is int64 along a dimension that int32 could not index.
     """
-    dtype = tf.int64 if (shape[dim] or 0) >= 2**30 else dtype
-    index = b.cast(block_index(b, layout.dims[dim]), dtype)
-    return b.Mul(index, layout.local_shape(shape)[dim]) if layout.dims[dim] else index
+    size, axes = shape[dim], layout.dims[dim]
+    dtype = tf.int64 if not isinstance(size, Size) and (size or 0) >= 2**30 else dtype
+    index = b.cast(block_index(b, axes), dtype)
+    return b.Mul(index, block_length(b, size, layout.counts[dim])) if axes else index
 
 
 def positions(
@@ -45,7 +63,8 @@ def positions(
 ) -> Value:
     """The global index of each item along a dimension, shaped to broadcast against the block."""
     first = offset(b, layout, shape, dim, dtype)
-    return b.AddV2(b.iota(layout.local_shape(shape)[dim], dim, len(shape), first.dtype), first)
+    length = block_length(b, shape[dim], layout.counts[dim])
+    return b.AddV2(b.iota(length, dim, len(shape), first.dtype), first)
 
 
 def mask_padding(b: Builder, block: Block, fill: Any, dims: Iterable[int] | None = None) -> Value:
@@ -53,7 +72,7 @@ def mask_padding(b: Builder, block: Block, fill: Any, dims: Iterable[int] | None
     value, layout, shape = block
     uneven = layout.uneven_dims(shape)
     for dim in uneven if dims is None else [dim for dim in dims if dim in uneven]:
-        is_real = b.Less(positions(b, layout, shape, dim), shape[dim])
+        is_real = b.Less(positions(b, layout, shape, dim), b.size(shape[dim]))
         value = b.SelectV2(is_real, value, fill)
     return value
 
@@ -64,6 +83,20 @@ def resize(b: Builder, value: Value, dim: int, size: int) -> Value:
     if extra > 0:
         return b.concat([value, filled(b, value, {dim: extra}, zero(value.dtype))], dim)
     return cut(b, value, {dim: range(size)})
+
+
+def lengthen(b: Builder, value: Value, dim: int, extra: Value) -> Value:
+    """Pads the end of a dimension with a number of items that is known only at run time."""
+    sizes = list(b.Unpack(b.shape(value), num=value.rank))
+    sizes[dim] = extra
+    return b.concat([value, b.Fill(b.Pack(sizes), b.const(zero(value.dtype), value.dtype))], dim)
+
+
+def window(b: Builder, value: Value, dim: int, start: Any, length: Any) -> Value:
+    """A run of items along a dimension, whose bounds may be known only at run time."""
+    begin, sizes = [0] * value.rank, [-1] * value.rank
+    begin[dim], sizes[dim] = start, length
+    return b.Slice(value, b.Pack(begin), b.Pack(sizes))
 
 
 def cut(b: Builder, value: Value, ranges: dict[int, range]) -> Value:

@@ -16,9 +16,11 @@ from tf_dtensor_rewrite.collectives.routing import (
     everything,
     shift,
 )
+from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Value
 from tf_dtensor_rewrite.graph.ops import EXCHANGE
 from tf_dtensor_rewrite.layouts import Layout, Shape
+from tf_dtensor_rewrite.layouts.sizes import static_shape
 
 
 def exchange(
@@ -30,9 +32,11 @@ def exchange(
     fill: Any = None,
 ) -> Block:
     """Builds a tensor of this layout and shape from pieces of others, and `fill` (default zero)."""
-    sources = tuple((block.layout.with_pending(()), block.shape) for block in blocks)
+    sources = tuple((each.layout.with_pending(()), static_shape(each.shape)) for each in blocks)
     pieces = tuple(_forwards(p) for p in pieces if all(r is None or r for r in p.target))
-    routing = Routing(sources, layout.with_pending(()), shape, pieces, fill)
+    routing = Routing(sources, layout.with_pending(()), static_shape(shape), pieces, fill)
+    if not routing.is_static:
+        raise UnsupportedError(f"{b.origin} moves items along a dimension of unknown size.")
     values, local = [block.value for block in blocks], layout.local_shape(shape)
     if (local_pieces := _local_pieces(routing)) is not None:
         parts = [
@@ -107,7 +111,7 @@ def _local_pieces(routing: Routing) -> list[Piece] | None:
     for operand, sources, targets in routing.pieces:
         held = layout.local_shape(routing.sources[operand][1])
         taken, placed = list(sources), list(targets)
-        for dim in (dim for dim, axes in enumerate(layout.dims) if axes):
+        for dim in (dim for dim, axes in enumerate(layout.dims) if axes and shape[dim] is not None):
             source, target = sources[dim], targets[dim]
             taken[dim] = range(source.start, held[dim], source.step)
             placed[dim] = range(target.start, made[dim], target.step)

@@ -14,6 +14,8 @@ An edge weighs as many elements as the busiest device receives, and Dijkstra's a
 lightest route. For example, take an 8 by 8 matrix on the mesh x=2, y=2 from `[-, -] +x` to
 `[y, x]`. An all-reduce followed by two all-scatters receives 64 elements. An all-scatter over y
 followed by a reduce-scatter over x receives 16, and is chosen.
+
+An exchange is a static plan, so a dimension of unknown size changes its axes only by the others.
 """
 
 import functools
@@ -31,12 +33,21 @@ from tf_dtensor_rewrite.collectives.abstract import (
     ALL_TO_ALL,
     REDUCE_SCATTER,
 )
-from tf_dtensor_rewrite.collectives.block import Block, block_index, identity, resize
+from tf_dtensor_rewrite.collectives.block import (
+    Block,
+    block_index,
+    block_length,
+    identity,
+    lengthen,
+    resize,
+    window,
+)
 from tf_dtensor_rewrite.collectives.exchange import exchange
 from tf_dtensor_rewrite.collectives.routing import Routing
-from tf_dtensor_rewrite.graph import Builder
+from tf_dtensor_rewrite.graph import Builder, Value
 from tf_dtensor_rewrite.graph.ops import EXCHANGE
 from tf_dtensor_rewrite.layouts import Axes, Layout, Shape, block_size
+from tf_dtensor_rewrite.layouts.sizes import Size, static_shape
 
 # These break ties between routes that move as much. The shorter route wins, and a collective wins
 # over an exchange, because the runtime's collectives know the network and an exchange does not.
@@ -83,7 +94,7 @@ def reshard(b: Builder, block: Block, target: Layout) -> Block:
     """Adds the collectives that bring a block into a layout, on any mesh."""
     if block.layout == target:
         return block
-    for step in plan(block.layout, target, block.shape):
+    for step in plan(block.layout, target, static_shape(block.shape)):
         b.mesh = block.layout.mesh
         block = _take(b, block, step)
     b.mesh, value = target.mesh, block.value
@@ -117,11 +128,14 @@ def _steps(layout: Layout, target: Layout, shape: Shape) -> Iterator[Step]:
                 size *= after.local_shape(shape)[split] * mesh.count(axes) / before
         yield Step(op, after, abstract.received(op, mesh.count(axes), size), axes, join, split)
 
+    routing = Routing.whole(layout.with_pending(()), target.with_pending(()), shape)
     if unsummed:
         yield from step(ALL_REDUCE, unsummed)
-    else:
-        busiest = Routing.whole(layout.with_pending(()), target.with_pending(()), shape).received()
-        yield Step(EXCHANGE, target, int(busiest.max()))
+    elif routing.is_static:
+        yield Step(EXCHANGE, target, int(routing.received().max()))
+    else:  # Gathering is then the way that is always open.
+        for dim, held in enumerate(layout.dims):
+            yield from step(ALL_GATHER, held, join=dim) if held else ()
     if mesh != target.mesh:
         return
     for dim, (held, wanted) in enumerate(zip(layout.dims, target.dims)):
@@ -140,9 +154,11 @@ def _steps(layout: Layout, target: Layout, shape: Shape) -> Iterator[Step]:
                     yield from step(ALL_TO_ALL, axes, join=other, split=dim)
 
 
-def _nests(size: int, outer: int, inner: int) -> bool:
+def _nests(size: int | None, outer: int, inner: int) -> bool:
     """Whether each of `outer` blocks is made of `inner` finer ones. Uneven blocks may not be."""
-    return outer == 1 or block_size(size, outer) == block_size(size, outer * inner) * inner
+    if outer == 1 or size is None:
+        return outer == 1
+    return block_size(size, outer) == block_size(size, outer * inner) * inner
 
 
 def _take(b: Builder, block: Block, step: Step) -> Block:
@@ -152,15 +168,29 @@ def _take(b: Builder, block: Block, step: Step) -> Block:
         return exchange(
             b, [block], Routing.whole(layout, step.layout, shape).pieces, step.layout, shape
         )
-    local = step.layout.local_shape(shape)
-    if step.split is not None:
-        value = resize(b, value, step.split, local[step.split] * layout.mesh.count(step.axes))
+    local, count = step.layout.local_shape(shape), layout.mesh.count(step.axes)
+    if step.split is not None and local[step.split] is not None:
+        value = resize(b, value, step.split, local[step.split] * count)
+    elif step.split is not None:
+        value, length = _padded(b, value, step.split, shape[step.split], count)
+        if step.op == ALL_SCATTER:
+            start = b.Mul(block_index(b, step.axes), length)
+            return Block(window(b, value, step.split, start, length), step.layout, shape)
     if step.op == ALL_REDUCE:
         value = abstract.all_reduce(b, value, step.axes)
     elif step.op == REDUCE_SCATTER and step.split is not None:
         value = abstract.reduce_scatter(b, value, step.axes, step.split)
     else:
         value = abstract.move_axes(b, value, layout, step.axes, step.join, step.split)
-    if step.join is not None:
+    if step.join is not None and local[step.join] is not None:
         value = resize(b, value, step.join, local[step.join])
+    elif step.join in layout.uneven_dims(shape):
+        value = window(b, value, step.join, 0, b.size(shape[step.join]))
     return Block(value, step.layout, shape)
+
+
+def _padded(b: Builder, whole: Value, dim: int, size: Size, count: int) -> tuple[Value, Value]:
+    """A tensor with room for `count` blocks along a dimension that varies, and their length."""
+    length = block_length(b, size, count)
+    assert isinstance(length, Value)
+    return lengthen(b, whole, dim, b.Sub(b.Mul(length, count), b.size(size))), length

@@ -21,9 +21,13 @@ import numpy as np
 
 from tf_dtensor_rewrite.graph import Node
 from tf_dtensor_rewrite.layouts import Axes, Layout, Shape
+from tf_dtensor_rewrite.layouts.sizes import static_shape
 
 Box = tuple[Any, ...]
-"""A range of indices for each dimension; None takes all of one whose size is unknown."""
+"""A range of indices for each dimension; None takes all of one whose size is unknown.
+
+If such a dimension is sharded, each device gets what lies in its own block of it.
+"""
 
 
 class Piece(NamedTuple):
@@ -43,7 +47,7 @@ class Transfer(NamedTuple):
 
 def everything(shape: Shape) -> Box:
     """The box of a whole tensor."""
-    return tuple(None if size is None else range(size) for size in shape)
+    return tuple(None if size is None else range(size) for size in static_shape(shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +75,16 @@ class Routing:
         return tuple(dict.fromkeys(axis for layout, _ in self.sources for axis in layout.axes))
 
     @property
+    def is_static(self) -> bool:
+        """Whether it is one plan for every call: no dimension of unknown size changes its axes."""
+        return all(
+            (layout.dims[dim], layout.mesh) == (self.layout.dims[dim], self.layout.mesh)
+            for layout, shape in self.sources
+            for dim, sizes in enumerate(zip(shape, self.shape))
+            if None in sizes and (layout.dims[dim] or self.layout.dims[dim])
+        )
+
+    @property
     def crosses_meshes(self) -> bool:
         return any(layout.mesh != self.layout.mesh for layout, _ in self.sources)
 
@@ -81,9 +95,10 @@ class Routing:
     def transfers(self, receiver: int) -> Iterator[Transfer]:
         """What a device of the result's mesh needs, and from whom. It prefers its own blocks."""
         bounds = [(low[receiver], high[receiver]) for low, high in _bounds(self.layout, self.shape)]
+        own = [int(self.layout.mesh.index(axes)[receiver]) for axes in self.layout.dims]
         for operand, sources, targets in self.pieces:
             layout, shape = self.sources[operand]
-            along = map(_divide, sources, targets, bounds, layout.local_shape(shape))
+            along = map(_divide, sources, targets, bounds, layout.local_shape(shape), own)
             for parts in itertools.product(*along):
                 blocks, source, target = zip(*parts) if parts else ((), (), ())
                 yield Transfer(
@@ -147,11 +162,11 @@ def shift(indices: range, by: int) -> range:
 
 
 def _divide(
-    source: range | None, target: range | None, bounds: tuple[int, int], step: int
+    source: range | None, target: range | None, bounds: tuple[int, int], step: int, own: int
 ) -> Iterator[tuple[int, range | None, range | None]]:
     """Along one dimension: each source block that a receiver needs, and the local indices."""
     if source is None or target is None:
-        yield 0, None, None
+        yield own, None, None
         return
     first, last = map(int, span(target, *bounds))
     while first < last:

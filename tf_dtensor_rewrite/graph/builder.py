@@ -13,6 +13,7 @@ from tf_dtensor_rewrite.graph import attrs as attr_values
 from tf_dtensor_rewrite.graph import inference, ops, rank_limits
 from tf_dtensor_rewrite.graph.ir import Graph, Node, Origin, Value
 from tf_dtensor_rewrite.layouts import Mesh
+from tf_dtensor_rewrite.layouts.sizes import Size, Symbol
 
 
 class Builder:
@@ -28,6 +29,7 @@ class Builder:
 
     Attributes:
         mesh, device, origin: Given to every new node.
+        symbols: The scalar that holds the value of each given symbol.
     """
 
     def __init__(self, nodes: list[Node] | None = None, mesh: Mesh | None = None) -> None:
@@ -35,6 +37,7 @@ class Builder:
         self.mesh = mesh
         self.device = ""
         self.origin = Origin()
+        self.symbols: dict[Symbol, Value] = {}
 
     def at(self, node: Node) -> Builder:
         """Makes the next nodes stand where `node` does, and come from its source line."""
@@ -104,6 +107,17 @@ class Builder:
         output = Value(dtype, array.shape, const=array)
         return self.add("Const", (), {"dtype": dtype}, [output]).output
 
+    def size(self, size: int | Size) -> Value:
+        """A size as an integer scalar, which for a `Size` is computed at run time."""
+        if not isinstance(size, Size):
+            return self.const(size)
+        terms = []
+        for product, count in size.terms:
+            factors = [self.symbols[symbol] for symbol in product]
+            factors += [self.const(count)] if count != 1 or not product else []
+            terms.append(functools.reduce(self.Mul, factors))
+        return functools.reduce(self.AddV2, terms)
+
     def cast(self, value: Value, dtype: tf.DType) -> Value:
         return value if value.dtype == dtype else self.Cast(value, DstT=dtype)
 
@@ -132,10 +146,12 @@ class Builder:
             return self.view(source, shape)
         return self.reshape(value, shape)
 
-    def iota(self, size: int, dim: int = 0, rank: int = 1, dtype: tf.DType = tf.int32) -> Value:
+    def iota(
+        self, size: int | Value, dim: int = 0, rank: int = 1, dtype: tf.DType = tf.int32
+    ) -> Value:
         """0, 1, 2, ... along one dimension of a tensor that broadcasts along the others."""
         indices = self.Range(self.const(0, dtype), size, 1)
-        return self.reshape(indices, [size if d == dim else 1 for d in range(rank)])
+        return self.reshape(indices, [indices.sizes[0] if d == dim else 1 for d in range(rank)])
 
     def concat(self, values: Sequence[Value], dim: int) -> Value:
         return values[0] if len(values) == 1 else self.ConcatV2(list(values), dim)

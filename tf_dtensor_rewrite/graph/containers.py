@@ -69,8 +69,12 @@ ACCESSES = {
 
 _ARITHMETIC = frozenset({"AddN", "ZerosLike"})  # Gradients apply these to whole containers.
 _ANY = (None, None)  # The `partial` of a container of any length, with any elements.
-_PLAIN = frozenset({"EmptyTensorList", "TensorListPushBack", "TensorListPopBack"})
-_KEEPS_LENGTH = _ARITHMETIC | {"TensorListSetItem"}
+WITHOUT_GAPS = frozenset(
+    {"EmptyTensorList", "TensorListPushBack", "TensorListPopBack"}
+    | {op for op in ACCESSES if op.startswith("Optional")}
+)
+"""Other ops may leave gaps in a list, which read as zeros."""
+KEEPS_LENGTH = _ARITHMETIC | {"TensorListSetItem"}
 
 
 def is_container_op(op: str, inputs: Sequence[Value]) -> bool:
@@ -117,9 +121,7 @@ def infer(
     declared = None
     if access.shape is not None and attrs["element_dtype"] is not tf.variant:
         declared = _declared(inputs[access.shape])
-    # Other ops may leave gaps in a list, which read as zeros.
-    is_plain = op in _PLAIN or op.startswith("Optional")
-    held = Value(tf.variant, declared, NOTHING, partial=(None,) if is_plain else _ANY)
+    held = Value(tf.variant, declared, NOTHING, partial=(None,) if op in WITHOUT_GAPS else _ANY)
     sources = [value for value in inputs if value.dtype is tf.variant]
     if access.put is not None and inputs[access.put].dtype is not tf.variant:
         element = _element(access, inputs[access.put])
@@ -149,7 +151,7 @@ def _length(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> int |
         return inputs[1].tolist()
     if op == "TensorListFromTensor":
         return next(iter(inputs[0].sizes), None)
-    if op in _KEEPS_LENGTH | {"TensorListStack", "TensorListLength"}:
+    if op in KEEPS_LENGTH | {"TensorListStack", "TensorListLength"}:
         lists = inputs if op in _ARITHMETIC else inputs[:1]
         lengths = (value.partial[0] for value in lists if value.partial and value.partial[0])
         return None if attrs.get("resize_if_index_out_of_bounds") else next(lengths, None)
@@ -177,7 +179,8 @@ def _set_entries(tensor: Value, entries: tuple[int | None, ...]) -> None:
 
 def _element(access: Access, tensor: Value) -> Value:
     shape = tensor.shape and _unjoined(access, tensor.shape[access.stacked :])
-    return Value(tensor.dtype, shape)
+    symbolic = tensor.symbolic and _unjoined(access, tensor.dims[access.stacked :])
+    return Value(tensor.dtype, shape, symbolic=symbolic)
 
 
 def _unjoined(access: Access, shape: Shape) -> Shape:

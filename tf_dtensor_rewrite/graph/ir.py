@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
+from tf_dtensor_rewrite.layouts.sizes import Size, Symbol, evaluate
 
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
@@ -30,6 +31,8 @@ class Value:
         partial: The entries of a shape vector, if only some are known; the others are None.
         layout: How the value lies on its mesh. A parameter without one is an ordinary tensor.
         name: A parameter's name.
+        symbolic: The shape with a `Size` for each None, where `infer_sizes` has found those.
+        symbol: For a parameter that tells the program a size, the symbol whose value it is.
     """
 
     dtype: tf.DType
@@ -41,6 +44,8 @@ class Value:
     node: Node | None = None
     index: int = 0
     name: str = ""
+    symbolic: Shape | None = None
+    symbol: Symbol | None = None
 
     @property
     def rank(self) -> int:
@@ -51,6 +56,20 @@ class Value:
     def sizes(self) -> Shape:
         """The shape, for code that has made sure that the rank is known."""
         return self.shape or ()
+
+    @property
+    def dims(self) -> Shape:
+        """As `sizes`, but with a `Size` in place of None if there is one."""
+        if self.symbolic is None or len(self.symbolic) != self.rank:
+            return self.sizes
+        return tuple([size if n is None else n for n, size in zip(self.sizes, self.symbolic)])
+
+    @property
+    def typical_sizes(self) -> Shape:
+        """The shape by which costs are estimated: a `Size` counts as its example."""
+        if self.symbolic is None:
+            return self.sizes
+        return tuple([max(evaluate(n, {}), 1) if isinstance(n, Size) else n for n in self.dims])
 
     @property
     def is_static(self) -> bool:
@@ -67,8 +86,8 @@ class Value:
 
     @property
     def size(self) -> int:
-        """The number of elements, an unknown dimension counting as one."""
-        return math.prod([1 if n is None else n for n in self.shape or ()])
+        """The typical number of elements. A dimension without even an example counts as one."""
+        return math.prod([1 if n is None else n for n in self.typical_sizes])
 
     @property
     def nbytes(self) -> int:

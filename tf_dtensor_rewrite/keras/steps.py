@@ -16,10 +16,7 @@ from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
 
 
 class Step:
-    """A function of one batch, partitioned. Like Keras's own, it returns ordinary tensors.
-
-    It is traced for each shape of batch, since only a dimension of known size can be sharded.
-    """
+    """A function of one batch, partitioned. Like Keras's own, it returns ordinary tensors."""
 
     def __init__(
         self,
@@ -30,8 +27,10 @@ class Step:
         jit_compile: bool = False,
     ) -> None:
         def split(tensor: Any) -> Any:
-            is_dense = isinstance(tensor, tf.Tensor)
-            layout = distribution.batch_layout(tuple(tensor.shape)) if is_dense else None
+            if not isinstance(tensor, tf.Tensor):
+                return tensor
+            # A batch whose size varies is split, even though some may have a single example.
+            layout = distribution.batch_layout(tuple(2 if n is None else n for n in tensor.shape))
             return relayout(tensor, layout) if layout else tensor
 
         def on_batch(data: Any, *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +38,7 @@ class Step:
 
         def partition() -> Function:
             traced = tf.function(on_batch, autograph=autograph, jit_compile=jit_compile or None)
-            return Function(traced, distribution.mesh, distribution.config)
+            return Function(traced, distribution.mesh, distribution.config, any_size=True)
 
         self.partition, self.function = partition, partition()
         self._distribution = distribution

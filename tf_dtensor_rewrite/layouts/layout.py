@@ -9,9 +9,10 @@ from typing import Any
 
 from tf_dtensor_rewrite.errors import LayoutError, MeshError, suggestion
 from tf_dtensor_rewrite.layouts.mesh import UNSHARDED, Axes, Mesh
+from tf_dtensor_rewrite.layouts.sizes import Size, granules, static_shape
 
 Shape = tuple[Any, ...]
-"""Sizes; None stands for one that is known only at run time, and such a one is never sharded."""
+"""Sizes. One that is known only at run time is None, or a `Size` if more is known of it."""
 
 Spec = str | Sequence[str] | None
 
@@ -21,6 +22,10 @@ _LAYOUT = re.compile(r"sharding_specs:(\S*)(?: pending:(\S+))? mesh:(.*)", re.DO
 def block_size(size: int, count: int) -> int:
     """The items in each of `count` blocks, padding included."""
     return -(-size // count)
+
+
+def _varies(size: Any) -> bool:
+    return size is None or isinstance(size, Size)
 
 
 class Layout:
@@ -129,13 +134,17 @@ class Layout:
     def local_shape(self, shape: Shape) -> Shape:
         """The shape of each device's block, padding included."""
         if not self.axes:
-            return shape
+            return shape if Size not in map(type, shape) else static_shape(shape)
         count = self.mesh.count
-        return tuple(block_size(n, count(axes)) if axes else n for n, axes in zip(shape, self.dims))
+        return tuple(
+            None if _varies(n) else block_size(n, count(axes)) if axes else n
+            for n, axes in zip(shape, self.dims)
+        )
 
     def uneven_dims(self, shape: Shape) -> list[int]:
-        """The dimensions along which some blocks hold padding."""
-        return [d for d, axes in enumerate(self.dims) if axes and shape[d] % self.mesh.count(axes)]
+        """The dimensions along which some blocks hold padding, or may in some call."""
+        sharded = [(d, granules(shape[d]), k) for d, k in enumerate(self.counts) if k > 1]
+        return [dim for dim, size, count in sharded if _varies(size) or size % count]
 
     def blocks(self, shape: Shape) -> list[tuple[slice, ...]]:
         """The indices that each device holds, in mesh order."""

@@ -13,8 +13,10 @@ import functools
 import re
 import string
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from tf_dtensor_rewrite.layouts import Shape
+from tf_dtensor_rewrite.layouts.sizes import Size, evaluate, static_shape
 
 Term = tuple[str, ...]
 """For each dimension of a tensor, the letters of its factors; none if it is never sharded."""
@@ -30,12 +32,14 @@ class Factors:
     """A rule's notation, bound to the shapes of one op.
 
     Attributes:
-        sizes: The size of each factor that can be sharded.
+        sizes: The size of each factor that can be sharded. For one that varies, a typical size.
+        varying: The `Size` of each of those that vary.
     """
 
     operands: tuple[Term, ...]
     results: tuple[Term, ...]
     sizes: Mapping[str, int]
+    varying: Mapping[str, Size] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def compounds(self) -> list[str]:
@@ -69,7 +73,10 @@ def parse(mapping: str) -> tuple[list[list[str] | None], ...]:
 def bind(
     mapping: str, whole: str, operands: tuple[Shape | None, ...], results: tuple[Shape | None, ...]
 ) -> Factors | None:
-    """Matches a mapping with shapes. None if a rank that matters is unknown."""
+    """Matches a mapping with shapes. None if a rank that matters is unknown.
+
+    A factor with a `Size` can be sharded if all its dimensions have just that, or broadcast.
+    """
     written = [
         (side[index] if index < len(side) else None, shape)
         for side, shapes in zip(parse(mapping), (operands, results))
@@ -78,25 +85,32 @@ def bind(
     if any(dims is not None and shape is None for dims, shape in written):
         return None
     terms = [(_spell(dims, shape or (), mapping), shape or ()) for dims, shape in written]
-    sizes: dict[str, int] = {}
+    sizes: dict[str, Any] = {}
     blocked = set(whole)
     for term, shape in terms:
         spelt = "".join(term)
         blocked.update(factor for factor in spelt if spelt.count(factor) > 1)
         for dim, size in zip(term, shape):
-            if size is None:
+            if size is None or (isinstance(size, Size) and len(dim) > 1):
                 blocked.update(dim)
             elif len(dim) == 1 and sizes.get(dim, 1) == 1:
                 sizes[dim] = size
+    varying = {factor: size for factor, size in sizes.items() if isinstance(size, Size)}
+    sizes |= {factor: max(evaluate(size, {}), 2) for factor, size in varying.items()}
     for term, shape in terms:
-        _size_compounds(term, shape, sizes)
+        _size_compounds(term, static_shape(shape), sizes)
 
     def broadcasts(dim: str, size: int) -> bool:
         return len(dim) == 1 and ord(dim) >= _BROADCAST and size == 1 and sizes.get(dim) != 1
 
     bound = [tuple("" if broadcasts(d, n) else d for d, n in zip(*pair)) for pair in terms]
+    for term, (_, shape) in zip(bound, terms):
+        for dim, size in zip(term, shape):
+            if isinstance(size, Size) or not varying.keys().isdisjoint(dim):
+                blocked.update(dim if varying.get(dim) != size else "")
     shardable = {factor: size for factor, size in sizes.items() if factor not in blocked}
-    return Factors(tuple(bound[: len(operands)]), tuple(bound[len(operands) :]), shardable)
+    varying = {factor: size for factor, size in varying.items() if factor not in blocked}
+    return Factors(tuple(bound[: len(operands)]), tuple(bound[len(operands) :]), shardable, varying)
 
 
 def _spell(dims: list[str] | None, shape: Shape, mapping: str) -> Term:

@@ -44,12 +44,12 @@ def _wide_sum(b: Builder, node: Node, x: Value, axes: Value) -> Value:
     total = b.Sum(b.cast(x, wide), axes, keep_dims=node.attrs["keep_dims"])
     if node.op == "Mean":
         sizes = [x.sizes[dim] for dim in reduced_dims(node) or ()]
+        least = int(wide.is_integer)  # TensorFlow's mean of no integers is 0.
         if None in sizes:
-            count = b.cast(
-                b.Prod(b.GatherV2(b.Shape(x, out_type=tf.int64), reduced_dims(node), 0), 0), wide
-            )
-        else:  # TensorFlow's mean of no integers is 0.
-            count = b.const(max(math.prod(sizes), int(wide.is_integer)), wide)
+            count = b.Prod(b.GatherV2(b.Shape(x, out_type=tf.int64), reduced_dims(node), 0), 0)
+            count = b.cast(b.Maximum(count, least), wide)
+        else:
+            count = b.const(max(math.prod(sizes), least), wide)
         total = b.Div(total, count)
     return b.cast(total, x.dtype)
 

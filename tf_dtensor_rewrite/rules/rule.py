@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tf_dtensor_rewrite.graph import Builder, Node, Value
+from tf_dtensor_rewrite.rules import varying
 from tf_dtensor_rewrite.rules.notation import Factors, bind, parse
 
 if TYPE_CHECKING:
@@ -105,8 +106,8 @@ def rule(op_types: str, *, any_rank: bool = False) -> Callable[[_Maker], _Maker]
 def rule_for(node: Node) -> tuple[Rule, Factors] | None:
     """The node's rule, and the factors of its dimensions. None if it must run on whole tensors."""
     found = RULES.get(node.op)
-    operands = tuple([value.shape for value in node.inputs])
-    results = tuple([value.shape for value in node.outputs])
+    operands = tuple([varying.shape_to_bind(node, value) for value in node.inputs])
+    results = tuple([varying.shape_to_bind(node, value) for value in node.outputs])
     if callable(found):
         made = found(node)
         found = Rule(made) if isinstance(made, str) else made
@@ -116,6 +117,8 @@ def rule_for(node: Node) -> tuple[Rule, Factors] | None:
         factors = bind(found.mapping, found.whole, operands, results)
     except ValueError as error:
         raise ValueError(f"{node.origin}: {error}") from None
+    if factors and factors.varying:
+        factors = varying.restricted(factors, node.op, found.lower is not None, found.awkward)
     return (found, factors) if factors else None
 
 

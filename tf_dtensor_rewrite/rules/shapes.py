@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives.block import Block
 from tf_dtensor_rewrite.collectives.exchange import exchange
-from tf_dtensor_rewrite.collectives.routing import Piece, everything
+from tf_dtensor_rewrite.collectives.routing import Piece, everything, shift
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.layouts import Layout, Shape
+from tf_dtensor_rewrite.layouts.sizes import Size, granules, static_shape
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
 from tf_dtensor_rewrite.rules.site import Site
@@ -59,7 +60,7 @@ def squeeze(node: Node) -> Rule:
 
 @rule("Reshape")
 def reshape(node: Node) -> Rule:
-    return _reshape_rule(node.inputs[0].sizes, node.output.sizes)
+    return _reshape_rule(node.inputs[0].dims, node.output.dims)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -70,8 +71,11 @@ def _reshape_rule(before: Shape, after: Shape) -> Rule:
     and each divides the next. That gives factors of size 2, 3 and 4, and the rule `(ab)c->a(bc)`.
     From [6, 4] to [4, 6] they do not divide. The leading dimensions then share one factor, and the
     blocks exchange the elements that change owner.
+
+    Where sizes vary, only the leading dimensions can share a factor, and only if they have as many
+    granules. From [n0, n1] to [n0*n1] with the granule n1, the rule is `a_->a`.
     """
-    shapes, groups = (before, after), _groups(before, after)
+    shapes, groups = (before, after), _varying_groups(before, after)
     terms = [["_"] * len(shape) for shape in shapes]
     fresh = iter(LETTERS)
     for group in groups:
@@ -80,6 +84,10 @@ def _reshape_rule(before: Shape, after: Shape) -> Rule:
             for dims, shape in zip(group, shapes)
         ]
         if not all(sides) or any(s[d] in (0, None) for dims, s in zip(group, shapes) for d in dims):
+            continue
+        if any(isinstance(s[d], Size) for dims, s in zip(group, shapes) for d in dims):
+            if granules(before[sides[0][0]]) == granules(after[sides[1][0]]):
+                terms[0][sides[0][0]] = terms[1][sides[1][0]] = next(fresh)
             continue
         # A factor ends wherever a dimension of either side does.
         ends = [
@@ -96,6 +104,21 @@ def _reshape_rule(before: Shape, after: Shape) -> Rule:
                 term[dim] = f"({''.join(f for cut, f in factors.items() if start < cut <= stop)})"
     mapping = "->".join(map("".join, terms))
     return Rule(mapping, linear=(0,), lower=functools.partial(_reshape_blocks, groups))
+
+
+def _varying_groups(before: Shape, after: Shape) -> list[_Group]:
+    """As `_groups`, but first cuts both shapes wherever their running products are one `Size`."""
+    if None in before + after or not any(isinstance(size, Size) for size in before + after):
+        return _groups(static_shape(before), static_shape(after))
+    left, right = ([math.prod(s[:end]) for end in range(len(s))] for s in (before, after))
+    cuts = [(left.index(n), right.index(n)) for n in dict.fromkeys(left) if n in right] or [(0, 0)]
+    groups = []
+    for (a, b), (c, d) in itertools.pairwise([*cuts, (len(before), len(after))]):
+        parts = [(range(c - a), range(d - b))]
+        if None not in static_shape(before[a:c] + after[b:d]):
+            parts = _groups(before[a:c], after[b:d])
+        groups += [(shift(source, a), shift(target, b)) for source, target in parts]
+    return groups
 
 
 def _groups(before: Shape, after: Shape) -> list[_Group]:
@@ -144,7 +167,7 @@ def _reshape_blocks(groups: list[_Group], site: Site) -> Value:
             tuple(n and n * k for n, k in zip(s, runs.counts)) for s in (held, wanted)
         )
         target = tuple(t if axes else s for s, t, axes in zip(source, target, runs.dims))
-        box = everything(flat(shape, 0))
+        box = everything(flat(static_shape(shape), 0))
         block = Block(b.reshape(x, held), runs, source)
         x = exchange(b, [block], [Piece(0, box, box)], runs, target).value
     return b.Reshape(x, site.shape_vector(site.blocks[1].value))
@@ -171,15 +194,14 @@ def unpack(node: Node) -> str:
 
 @rule("Shape Size")
 def measure(node: Node) -> Rule:
-    """Only shapes with an unknown size get here. That is measured on the block, as it is whole."""
+    """Only shapes with an unknown size get here. Unless sharded, it is measured on the block."""
 
     def lower(site: Site) -> Value:
         b, (x, layout, shape) = site.b, site.blocks[0]
         dtype = node.output.dtype
         sizes = b.Unpack(b.Shape(x, out_type=dtype), num=len(shape))
-        whole = b.Pack(
-            [n if axes else size for n, axes, size in zip(shape, layout.dims, sizes)], T=dtype
-        )
+        entries = zip(shape, layout.dims, sizes)
+        whole = b.Pack([b.size(n) if axes else size for n, axes, size in entries], T=dtype)
         return b.Prod(whole, 0) if node.op == "Size" else whole
 
     return Rule("...->*", reduction=None, lower=lower)

@@ -66,11 +66,20 @@ class Site:
 
     def shape_vector(self, whole: Value, result: int = 0) -> Value:
         """Turns a vector that holds a result's shape into one that holds its block's."""
-        b, local, dims = self.b, self.local_shape(result), self.layouts[result].dims
+        b, local, layout = self.b, self.local_shape(result), self.layouts[result]
         if None not in local:
             return b.const(local, whole.dtype)
-        sizes = b.Unpack(whole, num=len(local))
-        return b.Pack([n if axes else size for n, axes, size in zip(local, dims, sizes)])
+        sizes = list(b.Unpack(whole, num=len(local)))
+        for dim in (dim for dim, axes in enumerate(layout.dims) if axes):
+            sizes[dim] = self.local_length(dim, result)
+        return b.Pack(sizes, T=whole.dtype)
+
+    def local_length(self, dim: int, result: int = 0) -> int | Value:
+        """The length of a result's block along a sharded dimension, whose size may vary."""
+        if (length := self.local_shape(result)[dim]) is not None:
+            return int(length)
+        size, count = self.node.outputs[result].dims[dim], self.layouts[result].counts[dim]
+        return blocks.block_length(self.b, size, count)
 
     def apply(self, changes: Mapping[int, Value] | None = None, **attrs: Any) -> list[Value]:
         """Runs the op itself on the blocks, with some operands or attributes changed."""

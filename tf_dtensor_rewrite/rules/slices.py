@@ -185,7 +185,8 @@ def _restrictions(taken: Selection, lookups: Sequence[int] = ()) -> dict[str, An
     """
     awkward = _factors({*lookups, *taken.cuts}) if taken.late else ""
     # A Slice of a dimension's full size takes it whole, or else raises, on a block too.
-    cut = {d for d, n in taken.late.items() if n != taken.shape[d] or d in taken.dropped}
+    full = {d for d, n in taken.late.items() if n is not None and n == taken.shape[d]}
+    cut = taken.late.keys() - (full - set(taken.dropped))
     return {"whole": _factors(cut - set(lookups)), "awkward": awkward}
 
 

@@ -6,14 +6,16 @@ Two calls for which tf.function makes two traces must have two keys. Tensors, Py
 and its primitives are read here, for speed. For anything else the key holds TensorFlow's own type.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite import tf_private
+from tf_dtensor_rewrite.grappler_like.plan.decisions import SearchedLayout
 from tf_dtensor_rewrite.runtime.nests import is_composite, leaves_of
+from tf_dtensor_rewrite.runtime.patterns import Sample
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 from tf_dtensor_rewrite.tf_private import EagerTensor
 
@@ -69,12 +71,15 @@ class Arguments:
                 key.append((id(item), item.trainable))
                 self.objects.append(item)
             elif (children := _children(item)) is not None:
-                key.append((kind, len(children), tf_private.trace_type(item)))
+                key.append((kind, len(children), self._container_type(item)))
                 self._read(children, key)
             elif hasattr(item, "__wrapped__"):  # TensorFlow looks through a wrapper.
                 key.append((self._identify(item), tf_private.trace_type(item)))
             else:
                 key.append(self._identify(item))
+
+    def _container_type(self, item: Any) -> Any:
+        return tf_private.trace_type(item)
 
     def _identify(self, item: Any) -> Any:
         """The key of an opaque object: its value if it compares by that, and else its id."""
@@ -83,9 +88,48 @@ class Arguments:
         self.objects.append(item)
         return id(item)
 
-    def rebuild(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments with other tensors in place of these."""
-        return _substitute(self.nest, iter(tensors))
+    def without_sizes(self) -> tuple[Hashable, Sample]:
+        """A key that is equal for calls that differ only in their sizes, and those sizes."""
+        rankless = _WithoutSizes(*self.nest)
+        shapes = tuple([tuple(tensor.shape) for tensor in self.tensors])
+        return rankless.key, Sample(shapes, tuple(rankless.types))
+
+    def rebuild(
+        self, tensors: Sequence[Any], types: Sequence[Any] = ()
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments with other tensors in place of these, and if given, composites' types."""
+        return _substitute(self.nest, iter(tensors), iter(types))
+
+
+class _WithoutSizes(Arguments):
+    """Arguments whose key has only the ranks of tensors."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.types: list[Any] = []
+        super().__init__(args, kwargs)
+
+    def _read(self, items: Any, key: list[Any]) -> None:
+        for item in items:
+            if _is_tensor(item):
+                tensor = item if isinstance(item, _TENSORS) else _converted(item)
+                key.append(sizeless_key(tensor))
+            else:
+                super()._read([item], key)
+
+    def _container_type(self, item: Any) -> Any:
+        if is_composite(item):
+            self.types.append(tf.type_spec_from_value(item))
+            return tf_private.with_ranks_only(self.types[-1])
+        is_opaque = _has_own_type(item)
+        return tf_private.trace_type(item if is_opaque else tf.nest.map_structure(type, item))
+
+
+def sizeless_key(tensor: Any) -> Hashable:
+    """What a general program needs to know of a tensor. A searched layout is for one shape."""
+    layout = getattr(tensor, "layout", None)
+    if isinstance(layout, SearchedLayout):
+        return tensor.spec.key
+    return tensor.dtype, tensor.shape.rank, layout
 
 
 def _is_tensor(item: Any) -> bool:
@@ -115,20 +159,21 @@ def _children(item: Any) -> list[Any] | None:
     return leaves_of(item)
 
 
-def _substitute(item: Any, tensors: Iterator[Any]) -> Any:
+def _substitute(item: Any, tensors: Iterator[Any], types: Iterator[Any]) -> Any:
     kind = type(item)
     if kind is list or kind is tuple:
-        return kind(_substitute(child, tensors) for child in item)
+        return kind(_substitute(child, tensors, types) for child in item)
     if kind is dict:
-        return {name: _substitute(child, tensors) for name, child in item.items()}
+        return {name: _substitute(child, tensors, types) for name, child in item.items()}
     if _is_tensor(item):
         return next(tensors)
+    structure = next(types, item) if is_composite(item) else item
     if not (children := _children(item)):
         return item
-    leaves = [_substitute(child, tensors) for child in children]
+    leaves = [_substitute(child, tensors, types) for child in children]
     if _has_own_type(item):
         return tf_private.trace_type(item).from_tensors(iter(leaves))
-    return tf.nest.pack_sequence_as(item, leaves, expand_composites=is_composite(item))
+    return tf.nest.pack_sequence_as(structure, leaves, expand_composites=is_composite(item))
 
 
 def tensor_paths(item: Any, path: str = "") -> Iterator[str]:

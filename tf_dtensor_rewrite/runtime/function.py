@@ -1,13 +1,12 @@
-"""The decorator: specialises a function on its arguments' shapes and layouts, and caches that."""
+"""The decorator: partitions a function for the shapes and layouts of its arguments, and runs it."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import numbers
-import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, overload
 
 import numpy as np
@@ -20,7 +19,10 @@ from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
 from tf_dtensor_rewrite.runtime.arguments import PRIMITIVES, Arguments
 from tf_dtensor_rewrite.runtime.context import is_partitioning
-from tf_dtensor_rewrite.runtime.input_loop import specialise
+from tf_dtensor_rewrite.runtime.general import GeneralProgram, needs_static_sizes
+from tf_dtensor_rewrite.runtime.input_loop import generalise, specialise
+from tf_dtensor_rewrite.runtime.patterns import Pattern
+from tf_dtensor_rewrite.runtime.programs import Programs
 from tf_dtensor_rewrite.runtime.specialisation import Specialisation
 from tf_dtensor_rewrite.runtime.tensor import TensorSpec
 from tf_dtensor_rewrite.runtime.tracing import trace
@@ -50,12 +52,21 @@ def function(
 class Function(tf_private.SaveableAsPlain):
     """A partitioned function. Make one with `function`.
 
+    Args:
+        any_size: Whether `fn` is the caller's own, and may be traced as often as needed, with
+            known sizes or with unknown ones.
+
     Attributes:
         plain: The same function for plain TensorFlow. It is what a SavedModel holds.
     """
 
     def __init__(
-        self, fn: Callable[..., Any], mesh: Mesh | None = None, config: Config | None = None
+        self,
+        fn: Callable[..., Any],
+        mesh: Mesh | None = None,
+        config: Config | None = None,
+        *,
+        any_size: bool = False,
     ) -> None:
         if not callable(fn):
             raise ValueError(f"dr.function takes a function, not {fn!r}. Pass a mesh as mesh=...")
@@ -68,9 +79,19 @@ class Function(tf_private.SaveableAsPlain):
         # A default such as a list may change between calls, so it has to be read like an argument.
         defaults = tf_private.default_arguments(self.plain)
         self._defaults = defaults if not all(map(_is_constant, defaults.values())) else {}
-        self._cache: dict[Hashable, Specialisation] = {}
+        self._any_size, self._owns_traces = any_size, any_size or not is_traced
+        forget = functools.partial(_forget_traces, self.plain if self._owns_traces else None)
+        self._programs = Programs(self._patience(), on_drop=forget)
         self._methods: dict[int, Function] = {}
-        self._lock = threading.RLock()
+
+    def _patience(self) -> int | None:
+        """How many shapes get programs of their own. None if tf.function traces for each."""
+        if needs_static_sizes(self.config):
+            return None
+        if self._signature is not None or tf_private.has_fixed_traces(self.plain):
+            return 1
+        # A second shape is often just the short last batch of an epoch.
+        return 2 if self._any_size or tf_private.reduces_retracing(self.plain) else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
@@ -78,16 +99,16 @@ class Function(tf_private.SaveableAsPlain):
         arguments = self.arguments(args, kwargs)
         if arguments.has_specs:
             raise ValueError("A TensorSpec has no values: it can be lowered, not run.")
-        found = self._cache.get(arguments.key) or self._specialise(arguments)
-        return found.pack(found.run(arguments.tensors))
+        results, pack = self._programs.run(arguments, self)
+        return pack(results)
 
     def lower(self, *args: Any, **kwargs: Any) -> Program:
         """The plan for a call with these arguments, or with TensorSpecs in their place."""
-        return self._specialise(self.arguments(args, kwargs)).program
+        return self._programs.planned(self.arguments(args, kwargs), self).program
 
     def result_specs(self, *args: Any, **kwargs: Any) -> Any:
         """What a call would return, with a TensorSpec for each tensor."""
-        found = self._specialise(self.arguments(args, kwargs))
+        found = self._programs.planned(self.arguments(args, kwargs), self)
         pairs = zip(found.shapes, found.graph.results)
         return found.pack([TensorSpec(shape, v.dtype, v.layout) for shape, v in pairs])  # type: ignore[arg-type]
 
@@ -107,17 +128,19 @@ class Function(tf_private.SaveableAsPlain):
         bound = inspect.BoundArguments(signature, {**self._defaults, **given})
         return bound.args, bound.kwargs
 
-    def _specialise(self, arguments: Arguments) -> Specialisation:
-        with self._lock:
-            if (found := self._cache.get(arguments.key)) is None:
-                tf_private.forget_dead_traces(self.plain)
-                traced = trace(self.plain, arguments)
-                found = specialise(traced, arguments.tensors, self.mesh, self.config)
-                self._cache[arguments.key] = found
-                forget = functools.partial(self._cache.pop, arguments.key, None)
-                for item in arguments.objects:
-                    found.watch(item, forget)
-            return found
+    def specialise(self, call: Arguments) -> Specialisation:
+        """A new program for just these shapes."""
+        tf_private.forget_dead_traces(self.plain)
+        return specialise(trace(self.plain, call), call.tensors, self.mesh, self.config)
+
+    def generalise(self, call: Arguments, pattern: Pattern) -> GeneralProgram:
+        """A new program for all the shapes of a pattern."""
+        tf_private.forget_dead_traces(self.plain)
+        try:
+            traced = trace(self.plain, call, pattern)
+        finally:  # Or else tf.function would use that trace for known sizes too.
+            _forget_traces(self.plain if self._any_size else None)
+        return generalise(traced, call.tensors, pattern, self.mesh, self.config)
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not is_partitioning() and not tf_private.in_save_context():
@@ -144,6 +167,11 @@ class Function(tf_private.SaveableAsPlain):
             method = self._methods.setdefault(id(instance), method)
             weakref.finalize(instance, self._methods.pop, id(instance), None)
         return method
+
+
+def _forget_traces(plain: Any) -> None:
+    if plain is not None:
+        tf_private.forget_traces(plain)
 
 
 def _is_constant(default: Any) -> bool:

@@ -17,7 +17,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -33,9 +32,14 @@ from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like.simplify.fold_constants import fold_constants
 from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import inline_calls
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
-from tf_dtensor_rewrite.layouts import Layout, Mesh
+from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
+from tf_dtensor_rewrite.layouts.sizes import static_shape
 from tf_dtensor_rewrite.runtime import blocks, gradient
+from tf_dtensor_rewrite.runtime.arguments import sizeless_key
+from tf_dtensor_rewrite.runtime.general import GeneralProgram, needs_static_sizes
+from tf_dtensor_rewrite.runtime.patterns import Pattern, Sample
 from tf_dtensor_rewrite.runtime.pieces import VariablePieces
+from tf_dtensor_rewrite.runtime.programs import Programs
 from tf_dtensor_rewrite.runtime.specialisation import Specialisation
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 from tf_dtensor_rewrite.runtime.tracing import Trace
@@ -56,6 +60,15 @@ def specialise(traced: Trace, tensors: Sequence[Any], mesh: Mesh | None, config:
     return InputLoop(traced, readers, mesh or next(iter(readers.values())).layouts[0].mesh, config)
 
 
+def generalise(
+    traced: Trace, tensors: Sequence[Any], pattern: Pattern, mesh: Mesh | None, config: Config
+) -> GeneralProgram:
+    """What runs a traced function on arguments of all the sizes of a pattern."""
+    if any(hasattr(x, "sharded_source") for x in [*tensors, *traced.captures]):
+        raise UnsupportedError("the function reads a distributed dataset")
+    return GeneralProgram(traced, pattern, mesh, config)
+
+
 class InputLoop:
     """Stands in for the Specialisation of a function that reads distributed datasets.
 
@@ -65,14 +78,13 @@ class InputLoop:
 
     def __init__(self, traced: Trace, readers: _Values, mesh: Mesh, config: Config) -> None:
         graph = prune(fold_constants(inline_calls(traced.graph)))
-        self.pack, self.mesh, self._config = traced.pack, mesh, config
+        self.pack, self.mesh, self.config = traced.pack, mesh, config
         self._traced = dataclasses.replace(traced, graph=graph)
         self._readers = {graph.params[traced.graph.params.index(p)]: r for p, r in readers.items()}
         self.handles = _handles_of(graph, self._readers)
         if not self.handles.keys().isdisjoint(graph.results):
             raise UnsupportedError("A function cannot return a distributed dataset or iterator.")
         self._body = _Region(graph, self, is_outermost=True)
-        self._watched: list[Any] = []
 
     def run(self, tensors: Sequence[Any]) -> list[Any]:
         """The flat results for a call's tensors."""
@@ -87,10 +99,10 @@ class InputLoop:
             [x() if callable(x) else getattr(x, "sharded_source", x) for x in operands]
         )
 
-    def partition(self, graph: Graph, captures: Sequence[Any]) -> Specialisation:
+    def part(self, graph: Graph, captures: Sequence[Any]) -> Trace:
+        """The trace with another graph, which is made of the function's ops."""
         graph.library = self._traced.graph.library
-        traced = dataclasses.replace(self._traced, graph=graph, captures=captures)
-        return Specialisation(traced, self.mesh, self._config)
+        return dataclasses.replace(self._traced, graph=graph, captures=captures)
 
     @functools.cached_property
     def _plan(self) -> Specialisation:
@@ -110,12 +122,12 @@ class InputLoop:
                 batch.append(b.add("Relayout", [value], attrs, [value.like()]).output)
             return batch
 
-        return self.partition(rewrite_nodes(graph, visit), self._traced.captures)
+        traced = self.part(rewrite_nodes(graph, visit), self._traced.captures)
+        return Specialisation(traced, self.mesh, self.config)
 
     program = property(lambda self: self._plan.program)
     graph = property(lambda self: self._plan.graph)
     shapes = property(lambda self: self._plan.shapes)
-    watch = Specialisation.watch
 
 
 def _handles_of(graph: Graph, readers: _Values) -> _Values:
@@ -214,34 +226,51 @@ def _replicated(constant: Value, mesh: Mesh) -> ShardedTensor:
 
 
 class _Segment:
-    """The ops between two reads, with a program for each set of shapes and layouts seen so far."""
+    """The ops between two reads, with their programs."""
 
     def __init__(self, graph: Graph, loop: InputLoop) -> None:
         # As in any trace, a program's variables are its last parameters, and are bound once.
         self._variables = [p for p in graph.params if p.is_resource and p.content is not None]
         self._arguments = [p for p in graph.params if not p.is_resource or p.content is None]
         self.graph = dataclasses.replace(graph, params=self._arguments + self._variables)
-        self._loop, self._lock = loop, threading.Lock()
-        self._programs: dict[Hashable, Specialisation] = {}
+        self._loop = loop
+        self._programs = Programs(patience=None if needs_static_sizes(loop.config) else 2)
 
     def __call__(self, values: _Values) -> None:
         arguments = [values[param] for param in self._arguments]
         variables = [values[param] for param in self._variables]
-        key = (*map(_type_key, arguments), *map(id, variables))
-        with self._lock:
-            if key not in self._programs:
-                self._programs[key] = self._partition(arguments, variables)
-        values.update(zip(self.graph.results, self._programs[key].run(arguments)))
+        results, _ = self._programs.run(_Operands(arguments, variables), self)
+        values.update(zip(self.graph.results, results))
 
-    def _partition(self, arguments: list[Any], variables: list[Any]) -> Specialisation:
+    def specialise(self, call: _Operands) -> Specialisation:
+        traced = self._traced(call, [tuple(tensor.shape) for tensor in call.tensors])
+        return Specialisation(traced, self._loop.mesh, self._loop.config)
+
+    def generalise(self, call: _Operands, pattern: Pattern) -> GeneralProgram:
+        traced = self._traced(call, list(map(static_shape, pattern.shapes)))
+        return GeneralProgram(traced, pattern, self._loop.mesh, self._loop.config)
+
+    def _traced(self, call: _Operands, shapes: Sequence[Shape]) -> Trace:
         graph = self.graph.copy()
-        for param, operand in zip(graph.params, arguments + variables):
+        for param, operand in zip(graph.params, call.tensors + call.variables):
             param.node, param.index = None, 0
             is_sharded = isinstance(operand, ShardedTensor | VariablePieces)
             param.layout = operand.spec.layout if is_sharded else None
-            if not param.is_handle:
-                param.shape = tuple(operand.shape)
-        return self._loop.partition(graph, variables)
+        for param, shape in zip(graph.params, shapes):
+            param.shape = param.shape if param.is_handle else shape
+        return self._loop.part(graph, call.variables)
+
+
+class _Operands:
+    """The call of a segment. Its programs keep the variables alive, so their ids stay theirs."""
+
+    def __init__(self, tensors: list[Any], variables: list[Any]) -> None:
+        self.tensors, self.variables, self.objects = tensors, variables, list[Any]()
+        self.key = (*map(_type_key, tensors), *map(id, variables))
+
+    def without_sizes(self) -> tuple[Hashable, Sample]:
+        key = (*map(sizeless_key, self.tensors), *map(id, self.variables))
+        return key, Sample(tuple([tuple(tensor.shape) for tensor in self.tensors]))
 
 
 def _type_key(tensor: Any) -> Hashable:

@@ -104,4 +104,4 @@ def _mark(x: Any, attr: str, layout: Layout) -> tf.Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _mover(layout: Layout) -> Function:
-    return Function(lambda value: copy_to_mesh(value, layout))
+    return Function(lambda value: copy_to_mesh(value, layout), any_size=True)

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,7 +38,6 @@ class Specialisation:
         self._mesh, self._config = mesh, config
         self._runners: dict[bool, _Runner] = {}
         self._lock = threading.Lock()
-        self._watched: list[Any] = []
 
     def run(self, tensors: Sequence[Any]) -> list[Any]:
         """The flat results for a call's tensors."""
@@ -67,16 +65,6 @@ class Specialisation:
     def program(self) -> Program:
         export = functools.partial(_graph_def, self.graph, self._config)
         return Program(self.graph, export, self._param_shapes + self.shapes)
-
-    def watch(self, item: Any, forget: Callable[[], object]) -> None:
-        """Calls `forget` when an object is freed, since another may then get its id.
-
-        An object that allows no weak reference is kept alive instead.
-        """
-        try:
-            self._watched.append(weakref.ref(item, lambda _: forget()))
-        except TypeError:
-            self._watched.append(item)
 
 
 def _graph_def(program: Graph, config: Config) -> GraphDef:

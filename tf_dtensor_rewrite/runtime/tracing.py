@@ -13,9 +13,11 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, inference
 from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
+from tf_dtensor_rewrite.layouts.sizes import static_shape
 from tf_dtensor_rewrite.runtime.arguments import Arguments, tensor_paths
 from tf_dtensor_rewrite.runtime.context import mark_partitioning
 from tf_dtensor_rewrite.runtime.nests import packer
+from tf_dtensor_rewrite.runtime.patterns import Pattern
 from tf_dtensor_rewrite.runtime.pieces import VariablePieces, pieces_behind
 from tf_dtensor_rewrite.runtime.source_lines import source_locator
 from tf_dtensor_rewrite.runtime.tensor import Capture, ShardedTensor
@@ -38,16 +40,21 @@ class Trace:
     concrete: Any
 
 
-def trace(fn: Callable[..., Any], arguments: Arguments) -> Trace:
-    """Traces `fn` on whole tensors. The parameters get the layouts of what feeds them."""
+def trace(fn: Callable[..., Any], arguments: Arguments, pattern: Pattern | None = None) -> Trace:
+    """Traces `fn` on whole tensors. The parameters get the layouts of what feeds them.
+
+    Args:
+        pattern: If given, the sizes that vary in it are unknown to the trace.
+    """
     held = [arguments]  # The concrete function must not keep the first call's values alive.
 
     def traced(*tensors: tf.Tensor) -> Any:
-        args, kwargs = held[0].rebuild(tensors)
+        args, kwargs = held[0].rebuild(tensors, pattern.types if pattern else ())
         mark_partitioning()
         return tf.nest.map_structure(_as_traced, fn(*args, **kwargs))
 
-    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in arguments.tensors]
+    shapes = map(static_shape, pattern.shapes) if pattern else (x.shape for x in arguments.tensors)
+    specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, arguments.tensors)]
     concrete = tf.function(traced, autograph=False).get_concrete_function(*specs)
     held.clear()
     traced_graph, captures = concrete.graph, captures_of(concrete.graph)

@@ -52,7 +52,8 @@ def _routing(node: Node) -> Routing | None:
         return None
     source, target = (_layout(node.attrs[name]) for name in ("input_layout", "output_layout"))
     shape = tuple(n and n * count for n, count in zip(node.inputs[0].sizes, source.counts))
-    return Routing.whole(source, target, shape)
+    routing = Routing.whole(source, target, shape)
+    return routing if routing.is_static else None
 
 
 def _layout(attr: Layout | str) -> Layout:

@@ -6,6 +6,7 @@ l = TensorListReserve([8, 12], n); l = TensorListSetItem(l, i, x: [data, -])
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite.collectives.block import block_length
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.graph.containers import access_of
 from tf_dtensor_rewrite.grappler_like.expand.ops import local_value
@@ -17,7 +18,8 @@ from tf_dtensor_rewrite.grappler_like.plan.container_layouts import (
 
 
 def expand_container_op(b: Builder, node: Node, inputs: list[Value]) -> list[Value]:
-    access, attrs = access_of(node.op), node.attrs
+    access, attrs = access_of(node.op), dict(node.attrs)
+    attrs.pop(ELEMENT_SHAPE, None)
     outputs = [local_value(value, value.layout) for value in node.outputs]
     if ELEMENTS in attrs and access.shape is not None:
         inputs[access.shape] = _with_sharded_sizes(b, node, inputs[access.shape], local=True)
@@ -36,6 +38,9 @@ def _with_sharded_sizes(b: Builder, node: Node, sizes: Value, *, local: bool = F
     """An element shape, or -1 for an unknown one, with the sharded dimensions' sizes put in."""
     layout, shape = elements_layout(node), tuple(node.attrs[ELEMENT_SHAPE])
     assert layout is not None
-    known = layout.local_shape(shape) if local else shape
+    known = [
+        (block_length(b, size, count) if local else b.size(size)) if axes else 0
+        for size, axes, count in zip(shape, layout.dims, layout.counts)
+    ]
     is_sharded = b.const([bool(axes) for axes in layout.dims], tf.bool)
-    return b.SelectV2(is_sharded, b.const([size or 0 for size in known], sizes.dtype), sizes)
+    return b.SelectV2(is_sharded, b.cast(b.Pack(known), sizes.dtype), sizes)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tf_dtensor_rewrite.collectives import abstract, planner
 from tf_dtensor_rewrite.collectives.block import Block
 from tf_dtensor_rewrite.graph import Builder, Graph, Value
-from tf_dtensor_rewrite.graph.ir import BRANCHES
+from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS
 from tf_dtensor_rewrite.grappler_like.expand.containers import expand_container_op
 from tf_dtensor_rewrite.grappler_like.expand.ops import expand_divided, expand_whole, local_value
 from tf_dtensor_rewrite.grappler_like.expand.spmd_program import SpmdProgram, verify_program
@@ -29,10 +29,13 @@ def expand(plan: ShardingPlan) -> SpmdProgram:
     return verify_program(SpmdProgram(_function(plan)))
 
 
-def _function(plan: ShardingPlan) -> Graph:
+def _function(plan: ShardingPlan, sizes: Sequence[Value] = ()) -> Graph:
+    """The graph of a plan. A region takes the `sizes` of the graph around it after its operands."""
     b = Builder()
-    params = [local_value(version.value, version.layout) for version in plan.params]
-    results = expand_steps(b, plan, params)
+    own = [local_value(version.value, version.layout) for version in plan.params]
+    params = own + [local_value(size, size.layout) for size in sizes]
+    b.symbols = {param.symbol: param for param in params if param.symbol}
+    results = expand_steps(b, plan, own)
     results = [_labelled(b, local, version) for local, version in zip(results, plan.results)]
     whole = plan.graph
     return Graph(params, b.nodes, results, [], whole.name, whole.attrs, whole.library)
@@ -76,7 +79,7 @@ def _reshard(b: Builder, step: Reshard, inputs: list[Value]) -> Value:
         return inputs[0]
     b.mesh, b.origin, start = target.mesh, step.origin, len(b.nodes)
     if step.operands:
-        block = Block(inputs[0], step.operands[0].layout or target.whole(), value.sizes)
+        block = Block(inputs[0], step.operands[0].layout or target.whole(), value.dims)
     else:
         block = Block(b.const(value.const, value.dtype), target.whole(), value.sizes)
     local = planner.reshard(b, block, target).value
@@ -89,8 +92,14 @@ def _control_flow(b: Builder, step: ControlFlow, inputs: list[Value]) -> list[Va
     if node.op in BRANCHES:
         inputs[0] = _labelled(b, inputs[0], step.operands[0])
     outputs = [local_value(version.value, version.layout) for version in step.results]
-    regions = tuple(map(_function, step.regions))
-    return b.at(node).add(node.op, inputs, node.attrs, outputs, regions).outputs
+    sizes = list(b.symbols.values())
+    regions = tuple(_function(region, sizes) for region in step.regions)
+    carried = []
+    if sizes and node.op in LOOPS:
+        regions[1].results += regions[1].params[-len(sizes) :]
+        carried = [size.like() for size in sizes]
+    b.at(node).add(node.op, inputs + sizes, node.attrs, outputs + carried, regions)
+    return outputs
 
 
 def _labelled(b: Builder, local: Value, version: Version) -> Value:

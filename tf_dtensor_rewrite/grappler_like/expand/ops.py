@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import abstract, planner
-from tf_dtensor_rewrite.collectives.block import Block
+from tf_dtensor_rewrite.collectives.block import Block, whole_shape
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.graph.ops import Effect, effect
@@ -25,7 +25,9 @@ FALLBACK = "_fallback"
 def local_value(value: Value, layout: Layout | None) -> Value:
     """A new value with the type of one block."""
     shape = value.shape and (layout.local_shape(value.shape) if layout else value.shape)
-    return Value(value.dtype, shape, value.content, layout=layout, name=value.name)
+    return Value(
+        value.dtype, shape, value.content, layout=layout, name=value.name, symbol=value.symbol
+    )
 
 
 def expand_divided(b: Builder, step: Divided, inputs: Sequence[Value]) -> list[Value]:
@@ -33,12 +35,24 @@ def expand_divided(b: Builder, step: Divided, inputs: Sequence[Value]) -> list[V
     node, rule, assignment, start = step.node, step.rule, step.assignment, len(b.nodes)
     if assignment.axes:
         blocks = [
-            Block(local, version.layout or needed, value.sizes)
+            Block(local, version.layout or needed, whole_shape(value, needed))
             for local, version, needed, value in zip(
                 inputs, step.operands, assignment.operands, node.inputs
             )
         ]
-        site = Site(b, node, rule, step.factors, blocks, assignment.results, assignment.axes)
+        # A typical size is for the planner. It must not find its way into the program.
+        factors = dataclasses.replace(
+            step.factors, sizes={**step.factors.sizes, **step.factors.varying}
+        )
+        site = Site(
+            b,
+            node,
+            rule,
+            factors if step.factors.varying else step.factors,
+            blocks,
+            assignment.results,
+            assignment.axes,
+        )
         outputs = build(rule.lower or run_on_blocks, site)
     else:
         outputs = _clone(b, node, inputs).outputs
@@ -74,7 +88,7 @@ def expand_whole(b: Builder, step: Whole, inputs: Sequence[Value]) -> list[Value
 
 
 def _clone(b: Builder, node: Node, inputs: Sequence[Value]) -> Node:
-    outputs = [dataclasses.replace(value, layout=None) for value in node.outputs]
+    outputs = [dataclasses.replace(value, layout=None, symbolic=None) for value in node.outputs]
     return b.add(node.op, inputs, node.attrs, outputs)
 
 

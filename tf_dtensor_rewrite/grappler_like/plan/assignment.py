@@ -61,7 +61,8 @@ class Port(NamedTuple):
 
     @staticmethod
     def of(value: Value, layout: Layout | None) -> "Port":
-        return Port(layout, value.sizes, value.dtype, value.is_handle, _is_activation(value))
+        shape = value.typical_sizes
+        return Port(layout, shape, value.dtype, value.is_handle, _is_activation(value))
 
 
 def _is_activation(value: Value) -> bool:

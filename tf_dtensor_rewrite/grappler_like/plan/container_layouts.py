@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite.collectives.block import whole_shape
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.components import container_families
 from tf_dtensor_rewrite.graph.containers import access_of, element_of, is_container_op
@@ -55,9 +56,10 @@ class ContainerLayouts:
             tensors = [element for node, element in group if access_of(node.op).moves_tensor]
             if mesh is None or not tensors:
                 continue
-            shared = tensors[0].like()
+            shared = dataclasses.replace(tensors[0])
             for element in tensors:
                 shared.shape = common_shape(shared.shape, element.shape)
+                shared.symbolic = common_shape(shared.symbolic, element.symbolic)
             shared.layout = Layout.replicated(mesh, shared.rank)
             self._elements.update((node, shared) for node, _ in group)
         if len(groups) == 1 and all(n.attrs.get("element_dtype") != tf.variant for n in nodes):
@@ -88,7 +90,8 @@ class ContainerLayouts:
                 for value in node.outputs:
                     value.layout = Layout.replicated(mesh, value.rank)
                 if element and element.layout and element.layout.axes:
-                    shape = tf.TensorShape(element.shape)
+                    shape = whole_shape(element, element.layout)
+                    shape = shape if element.symbolic else tf.TensorShape(shape)
                     node.attrs = node.attrs | {ELEMENTS: element.layout, ELEMENT_SHAPE: shape}
                     axes |= dict.fromkeys(element.layout.axes)
                     if access_of(node.op).get is not None:

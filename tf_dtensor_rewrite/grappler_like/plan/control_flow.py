@@ -5,12 +5,14 @@ before it starts, and a sum that it accumulates stays pending until it ends.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, Node, Origin, Value
+from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted
 from tf_dtensor_rewrite.grappler_like.plan.pending_sums import accumulated_sums
 from tf_dtensor_rewrite.grappler_like.plan.scope import Scope
 from tf_dtensor_rewrite.grappler_like.plan.sharding_plan import ControlFlow, Version
@@ -23,7 +25,9 @@ _Hoisted = tuple[Value, Layout]
 def plan_branch(scope: Scope, node: Node) -> list[Version]:
     """The branches take their operands as they lie, and all return the proposed layouts."""
     _refuse_chosen_variables(node, [value for value in node.outputs if value.is_resource])
-    given = [scope.settled(value) for value in node.region_inputs]
+    given = list(
+        map(functools.partial(_entering, scope), node.region_inputs, node.regions[0].params)
+    )
     wanted = [value.layout for value in node.outputs]
     regions = [Scope(region, scope.planner).plan(given, wanted) for region in node.regions]
     held = scope.layout(node.inputs[0])
@@ -34,16 +38,26 @@ def plan_branch(scope: Scope, node: Node) -> list[Version]:
     return results
 
 
+def _entering(scope: Scope, operand: Value, param: Value) -> Layout | None:
+    """An operand enters a region as it lies, unless the region does not know a sharded size."""
+    layout = scope.settled(operand)
+    return fitted(layout, param) if layout and operand.symbolic else layout
+
+
 def guarded_assert(scope: Scope, node: Node) -> Node | None:
     """A branch around an Assert that shows sharded data, so that only a failure gathers it."""
     condition, layouts = node.inputs[0], map(scope.layout, node.inputs)
     if condition.node is None or not any(layout and layout.axes for layout in layouts):
         return None  # If the condition is a parameter, this is the branch already.
-    passes, fails = (Graph([value.like() for value in node.inputs]) for _ in range(2))
+    passes, fails = (Graph(list(map(_parameter_like, node.inputs))) for _ in range(2))
     fails.nodes.append(dataclasses.replace(node, inputs=fails.params))
     inputs = [condition, *node.inputs]
     attrs = {"Tcond": tf.bool}
     return dataclasses.replace(node, op="If", inputs=inputs, attrs=attrs, regions=(passes, fails))
+
+
+def _parameter_like(value: Value) -> Value:
+    return dataclasses.replace(value.like(), symbolic=value.symbolic)
 
 
 def plan_loop(scope: Scope, node: Node) -> list[Version]:
@@ -53,7 +67,7 @@ def plan_loop(scope: Scope, node: Node) -> list[Version]:
     changing = [param for param, is_fixed in zip(body.params, fixed) if not is_fixed]
     _refuse_chosen_variables(node, [value for value in changing if value.is_resource])
     carried = [
-        scope.settled(operand) if is_fixed or operand.is_resource else param.layout
+        _entering(scope, operand, param) if is_fixed or operand.is_resource else param.layout
         for operand, param, is_fixed in zip(node.inputs, body.params, fixed)
     ]
     in_body = _LoopScope(body, scope, node.inputs, fixed)

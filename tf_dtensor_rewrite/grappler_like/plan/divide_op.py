@@ -23,6 +23,7 @@ from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import propagate_la
 from tf_dtensor_rewrite.grappler_like.plan.route_ids import with_routes
 from tf_dtensor_rewrite.grappler_like.plan.scope import PARTIAL_SUM, Scope
 from tf_dtensor_rewrite.grappler_like.plan.sharding_plan import Decomposed, Divided, Version
+from tf_dtensor_rewrite.grappler_like.sizes.infer_sizes import infer_sizes_of_parts
 from tf_dtensor_rewrite.layouts import Axes, Layout
 from tf_dtensor_rewrite.rules import Rule
 from tf_dtensor_rewrite.rules.notation import Factors
@@ -133,6 +134,7 @@ def _decompose(scope: Scope, node: Node, rule: Rule, operands: list[Version]) ->
     params = [dataclasses.replace(v, node=None, layout=k) for v, k in zip(node.inputs, given)]
     graph = Graph(params)
     graph.results = build(rule.decompose, Builder(graph.nodes).at(node), node, *params)
+    graph = infer_sizes_of_parts(graph, node)
     wanted = [value.layout for value in node.outputs]
     propagate_layouts(assign_meshes(graph, node.mesh), scope.planner.cost, wanted)
     parts = Scope(graph, scope.planner).plan_nodes(given)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tf_dtensor_rewrite.graph import Value
 from tf_dtensor_rewrite.layouts import Axes, Layout
+from tf_dtensor_rewrite.layouts.sizes import Size
 
 
 def merged(first: Layout, second: Layout | None) -> Layout:
@@ -34,10 +35,22 @@ def agreed(layouts: Sequence[Layout]) -> Layout:
 
 
 def fitted(layout: Layout, value: Value) -> Layout:
-    """The layout without its axes on dimensions of unknown size."""
+    """The layout without its axes on dimensions whose size the program is not told."""
     if layout.rank != value.rank:
         return Layout.replicated(layout.mesh, value.rank)
     if None not in value.sizes:
         return layout
-    dims = [() if size is None else axes for size, axes in zip(value.sizes, layout.dims)]
+    dims = [axes if _can_be_sharded(size) else () for size, axes in zip(value.dims, layout.dims)]
     return Layout.of(layout.mesh, dims, layout.pending)
+
+
+def _can_be_sharded(size: int | Size | None) -> bool:
+    return size.is_given if isinstance(size, Size) else size is not None
+
+
+def returnable(layout: Layout, value: Value) -> Layout:
+    """The layout without its axes on dimensions that have a granule, which no caller knows of."""
+    for dim, size in enumerate(value.dims):
+        if isinstance(size, Size) and size.granule != 1:
+            layout = layout.with_dim(dim, ())
+    return layout

@@ -14,7 +14,7 @@ from tf_dtensor_rewrite.cost.model import CostModel
 from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, Node, Origin, Value
 from tf_dtensor_rewrite.grappler_like.plan.decisions import Decision
-from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted, merged
+from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted, merged, returnable
 from tf_dtensor_rewrite.grappler_like.plan.sharding_plan import Reshard, ShardingPlan, Step, Version
 from tf_dtensor_rewrite.layouts import Layout
 
@@ -92,6 +92,8 @@ class Scope:
 
     def _result(self, value: Value, layout: Layout | None) -> Version:
         layout = layout or self.settled(value)
+        if layout and value not in self.fixed_results:
+            layout = returnable(layout, value)
         version = self.read(value, layout, "a result must have this layout")
         if value.is_handle and version.layout != layout:  # Nothing moves: only its label changes.
             self.steps.append(Reshard([version], [Version(value, layout)], self.origin, ""))
@@ -139,7 +141,7 @@ class Scope:
 
         def seconds(held: Layout | None) -> float:
             cost = self.planner.cost
-            return cost.reshard_seconds(held or whole, layout, value.sizes, value.dtype)
+            return cost.reshard_seconds(held or whole, layout, value.typical_sizes, value.dtype)
 
         nearest = min(versions, key=seconds) if len(versions) > 1 else next(iter(versions))
         operand = versions[nearest]

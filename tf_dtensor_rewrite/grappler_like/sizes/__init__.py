@@ -1,0 +1,1 @@
+"""Symbolic shape inference, by which one program serves arguments of many sizes."""

@@ -1,0 +1,192 @@
+"""Chooses the program for each call of a function, and keeps a bounded number of them.
+
+The first shapes get programs of their own. Once sizes are seen to vary, one general program serves
+them all. A size is specialised after all if it keeps coming back, if it makes tensors large, or if
+the function cannot be partitioned without knowing it.
+
+Every choice follows from the calls alone, and never from a clock or from free memory. So all the
+processes of a cluster make the same.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import itertools
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from tf_dtensor_rewrite.runtime import gradient
+from tf_dtensor_rewrite.runtime.general import GeneralProgram, Values
+from tf_dtensor_rewrite.runtime.patterns import Pattern, Sample
+from tf_dtensor_rewrite.tf_private import could_possibly_record
+
+CAPACITY = 64
+"""The most specialised programs that a function keeps, and the most families."""
+
+RECURRING, RECENT = 12, 96
+"""A size keeps coming back if it had this many of so many last calls of the general program."""
+
+_MOST_GENERAL = 4
+"""A general program may rest on a guard, such as n0 >= 10. Other sizes then need another."""
+
+_log = logging.getLogger("tf_dtensor_rewrite")
+_T = TypeVar("_T")
+
+
+class Call(Protocol):
+    """The arguments of one call, as `Arguments` has them."""
+
+    key: Any
+    tensors: list[Any]
+    objects: list[Any]
+
+    def without_sizes(self) -> tuple[Hashable, Sample]: ...
+
+
+class _Cache(Generic[_T]):
+    """Drops what was used longest ago, and what names a freed object by its id."""
+
+    def __init__(self, capacity: int, on_drop: Callable[[], object] = lambda: None) -> None:
+        self._capacity, self._on_drop, self._clock = capacity, on_drop, itertools.count()
+        self.entries: dict[Hashable, _Entry[_T]] = {}
+
+    def get(self, key: Hashable) -> _T | None:
+        if (entry := self.entries.get(key)) is None:
+            return None
+        entry.last_use = next(self._clock)
+        return entry.item
+
+    def put(self, key: Hashable, item: _T, objects: Sequence[Any]) -> _T:
+        if len(self.entries) >= self._capacity:
+            oldest, _ = min(list(self.entries.items()), key=lambda pair: pair[1].last_use)
+            self.entries.pop(oldest, None)
+            self._on_drop()
+        forget = functools.partial(self.entries.pop, key, None)
+        self.entries[key] = _Entry(item, next(self._clock), [_watch(x, forget) for x in objects])
+        return item
+
+
+@dataclasses.dataclass(slots=True)
+class _Entry(Generic[_T]):
+    item: _T
+    last_use: int
+    watched: list[Any]
+
+
+def _watch(item: Any, forget: Callable[[], object]) -> Any:
+    """Calls `forget` when an object is freed. One that allows no weak reference is kept alive."""
+    try:
+        return weakref.ref(item, lambda _: forget())
+    except TypeError:
+        return item
+
+
+@dataclasses.dataclass
+class _Family:
+    """The calls that differ only in their sizes.
+
+    Attributes:
+        count: How many of them had no program of their own.
+        general: The programs for the pattern. None stands for one that could not be made.
+    """
+
+    pattern: Pattern
+    count: int = 0
+    general: list[GeneralProgram | None] = dataclasses.field(default_factory=list)
+    recent: collections.deque[Sample] = dataclasses.field(
+        default_factory=lambda: collections.deque(maxlen=RECENT)
+    )
+
+
+class Maker(Protocol):
+    """Makes the programs of one function."""
+
+    def specialise(self, call: Any) -> Any: ...
+
+    def generalise(self, call: Any, pattern: Pattern) -> GeneralProgram: ...
+
+
+class Programs:
+    """The programs of one function.
+
+    Args:
+        patience: How many shapes are specialised before sizes count as varying. None for a
+            function that has to be traced for each.
+        on_drop: Called when a program is dropped to make room.
+    """
+
+    def __init__(self, patience: int | None, on_drop: Callable[[], object] = lambda: None) -> None:
+        self._patience, self._lock = patience, threading.RLock()
+        self._special = _Cache[Any](CAPACITY, on_drop)
+        self._families = _Cache[_Family](CAPACITY)
+        # A plan may be asked for in one process only, so it must not sway a later choice.
+        self._planned = _Cache[Any](CAPACITY // 8, on_drop)
+
+    def run(self, call: Call, maker: Maker) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+        """The flat results of a call, and what puts them into the function's own structure."""
+        if (found := self._special.get(call.key)) is None:
+            with self._lock:
+                general = self._general(call, maker)
+                found = general or self._special.get(call.key) or self._specialised(call, maker)
+            if general:
+                program, values = general
+                return program.run(values, call.tensors), program.traced.pack
+        return found.run(call.tensors), found.pack
+
+    def planned(self, call: Call, maker: Maker) -> Any:
+        """The program that is specialised for a call, to look at."""
+        with self._lock:
+            if entry := self._special.entries.get(call.key):
+                return entry.item
+            found = self._planned.get(call.key)
+            return found or self._planned.put(call.key, maker.specialise(call), call.objects)
+
+    def _specialised(self, call: Call, maker: Maker) -> Any:
+        planned = self._planned.entries.pop(call.key, None)
+        found = planned.item if planned else maker.specialise(call)
+        return self._special.put(call.key, found, call.objects)
+
+    def _general(self, call: Call, maker: Maker) -> tuple[GeneralProgram, Values] | None:
+        """The general program and the values of its symbols, unless the call needs its own."""
+        if self._patience is None or call.key in self._special.entries:
+            return None
+        key, sample = call.without_sizes()
+        family = self._families.get(key)
+        family = family or self._families.put(key, _Family(Pattern([sample])), call.objects)
+        if (values := family.pattern.values(sample)) is None:
+            family.pattern, family.general = family.pattern.widened(sample), []
+            values = family.pattern.values(sample)
+        family.count += 1
+        family.recent.append(sample)
+        recurs = family.recent.count(sample) >= RECURRING
+        if family.count <= self._patience or recurs or not values:
+            return None
+        program = next((p for p in family.general if p and p.is_right_for(values)), None)
+        if program is None and None not in family.general and len(family.general) < _MOST_GENERAL:
+            pattern = family.pattern.widened(sample)  # It makes this call the example.
+            program = _generalised(maker, call, pattern)
+            family.general.append(program)
+        if program is None or program.is_large_for(values) or _is_taped(program, call):
+            return None
+        return program, values
+
+
+def _generalised(maker: Maker, call: Call, pattern: Pattern) -> GeneralProgram | None:
+    """None if the user's code or a rule needs a static size. A real fault shows in either case."""
+    try:
+        return maker.generalise(call, pattern)
+    except Exception as error:
+        _log.info("Each size gets its own program, since %s", error, exc_info=True)
+        return None
+
+
+def _is_taped(program: GeneralProgram, call: Call) -> bool:
+    traced = program.traced
+    return could_possibly_record() and gradient.is_watched(
+        [*call.tensors, *traced.captures], traced.concrete.trainable_variables
+    )
