@@ -5,18 +5,19 @@ import itertools
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 
-from tf_dtensor_rewrite.cli import auto, meshes
+from tf_dtensor_rewrite.cli import auto, meshes, unknown_sizes
 from tf_dtensor_rewrite.cli.boundary import with_whole_tensors
-from tf_dtensor_rewrite.cli.matching import check_sizes_are_known
+from tf_dtensor_rewrite.cli.matching import check_sizes_are_known, pinning_advice
 from tf_dtensor_rewrite.cli.model import Converted, Entry, Source
 from tf_dtensor_rewrite.collectives.groups import FIRST_SHARED_KEY, Instance, Instances
 from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
 from tf_dtensor_rewrite.config import Config
-from tf_dtensor_rewrite.errors import MeshError
+from tf_dtensor_rewrite.errors import LayoutError, MeshError, UnsupportedError
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, pinned_layout
 from tf_dtensor_rewrite.graph.exporter import export_graph
 from tf_dtensor_rewrite.grappler_like import pipeline
+from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program, warn_of_large_gathers
 
@@ -51,11 +52,10 @@ def plan(
         """The entry's graph, with the layouts chosen so far."""
         graph = graphs[entry]
         for param, source in zip(graph.params, sources[entry]):
-            param.layout = source.layout
+            param.layout = source.layout and fitted(source.layout, param)
         return meshes.copy_between_meshes(graph, sources[entry]) if given[1:] else graph
 
     for entry, graph in graphs.items():
-        _check_annotations(graph, sources[entry])
         meshes.adopt_annotations(graph, sources[entry])
     programs = {}
     for entry in entries:
@@ -66,11 +66,30 @@ def plan(
         if replicate:
             meshes.replicate_variables(with_layouts(entry), sources[entry], default)
         graph = with_layouts(entry)
+        if unknown_sizes.shards_unknown_size(graph, sources[entry]):
+            graph = unknown_sizes.with_symbols(graph, sources[entry])
+        _check_annotations(graph, sources[entry])
         shapes = [value.shape for value in graph.params + graph.results]
-        graph = pipeline.partition(graph, default, config)
+        entry.shapes = [value.shape and value.dims for value in graph.results]
+        graph = _partition(graph, sources[entry], default, config)
         warn_of_large_gathers(graph)
         programs[entry] = Program(graph, functools.partial(export_graph, graph), shapes)
     return programs
+
+
+def _partition(graph: Graph, sources: Sequence[Source], mesh: Mesh, config: Config) -> Graph:
+    has_symbols = any(param.symbol for param in graph.params)
+    if has_symbols and config.uneven == "error":
+        raise LayoutError(f"An unknown size may be uneven: {pinning_advice(sources)}.")
+    try:
+        return pipeline.partition(graph, mesh, config)
+    except (TypeError, UnsupportedError) as error:  # The first is a rule that computes with a Size.
+        if not has_symbols:
+            raise
+        raise UnsupportedError(
+            f"The model cannot be partitioned with a sharded size that is unknown ({error}). Leave "
+            f"it unsharded, or {pinning_advice(sources)}."
+        ) from None
 
 
 def lower(
@@ -91,8 +110,7 @@ def lower(
     for entry, program in programs.items():
         progress(f"Lowering {entry.name}")
         lowered = pipeline.finish(program.graph, backend, config)
-        shapes = [each.shape for each in program.placements if each.role == "result"]
-        sources = list(entry.parameters.values())
+        sources, shapes = list(entry.parameters.values()), entry.shapes
         converted[entry] = with_whole_tensors(lowered, program.graph, backend, sources, shapes)
     return converted
 
@@ -129,4 +147,5 @@ def _default_mesh(given: Sequence[Mesh], graphs: Sequence[Graph]) -> Mesh:
 def _check_annotations(graph: Graph, sources: Sequence[Source]) -> None:
     for node in graph.walk():
         if node.op in ANNOTATIONS and (layout := pinned_layout(node)):
-            check_sizes_are_known(layout, node.output.shape, str(node.origin), sources)
+            shape = node.output.shape and node.output.dims
+            check_sizes_are_known(layout, shape, str(node.origin), sources)

@@ -9,6 +9,7 @@ from tf_dtensor_rewrite.cli.syntax import LayoutFlag
 from tf_dtensor_rewrite.errors import LayoutError
 from tf_dtensor_rewrite.graph.shapes import merge_shapes
 from tf_dtensor_rewrite.layouts import Layout, Shape
+from tf_dtensor_rewrite.layouts.sizes import Size
 
 
 def pin_shapes(sources: Sequence[Source], pins: Sequence[tuple[str, Shape]]) -> None:
@@ -46,17 +47,17 @@ def apply_layouts(sources: Sequence[Source], flags: Sequence[LayoutFlag]) -> Non
                 )
             source.value.layout = layout
     for source in candidates:
-        if source.layout:
+        if source.layout and not (source.kind == "input" and source.value.shape):
             check_sizes_are_known(source.layout, source.value.shape, repr(source.name), [source])
 
 
 def check_sizes_are_known(
     layout: Layout, shape: Shape | None, what: str, sources: Sequence[Source]
 ) -> None:
-    """Refuses to shard a dimension of unknown size, which one of the sources must be behind."""
+    """Refuses to shard a dimension whose size does not follow from those of the inputs."""
     sizes = (None,) * layout.rank if shape is None else shape
     for dim, (size, axes) in enumerate(zip(sizes, layout.dims)):
-        if axes and size is None:
+        if axes and (size is None or (isinstance(size, Size) and not size.is_given)):
             raise LayoutError(
                 f"Dimension {dim} of {what} has an unknown size, so it cannot be sharded. Leave "
                 f"it unsharded, or {pinning_advice(sources)}."

@@ -9,7 +9,7 @@ import numpy as np
 
 from tf_dtensor_rewrite.graph import Graph, Value
 from tf_dtensor_rewrite.graph.importer import import_graph
-from tf_dtensor_rewrite.layouts import Layout
+from tf_dtensor_rewrite.layouts import Layout, Shape
 from tf_dtensor_rewrite.tf_private import GraphDef
 
 
@@ -43,12 +43,14 @@ class Entry:
     Attributes:
         sources: By the names of the nodes that stand for them.
         outputs: As `import_graph` takes them.
+        shapes: The whole shape of each result, once it is planned. It may have symbols.
     """
 
     name: str
     graph_def: GraphDef
     sources: Mapping[str, Source]
     outputs: Sequence[str]
+    shapes: Sequence[Shape | None] = ()
 
     @property
     def parameters(self) -> dict[str, Source]:

@@ -53,6 +53,8 @@ class Analysis:
                 found = given[:1]
             elif containers.is_container_op(node.op, node.inputs):
                 found = _container_op(node, given)
+            elif node.op == "Range" and (count := self._counted(node)):
+                found = [Facts((count,))]
             elif _only_steers_sums(node, users) and (axes := broadcast_axes(given)):
                 found = [Facts((len(each),), each) for each in axes]
             else:
@@ -100,6 +102,15 @@ class Analysis:
             Facts(shape, merge_shapes(Facts.of(value).entries, known))
             for value, shape, known in zip(outputs, shapes, entries)
         ]
+
+    def _counted(self, node: Node) -> Size | None:
+        """The n of `range(cast(n, float32))`, which is how positions are often made."""
+        start, limit, step = node.inputs
+        is_cast = limit.node is not None and limit.node.op == "Cast"
+        if not is_cast or limit.dtype.size < 4 or (start.tolist(), step.tolist()) != (0, 1):
+            return None
+        (count,) = self.facts[limit.node.inputs[0]].entries or (None,)  # type: ignore[union-attr]
+        return count if isinstance(count, Size) and self._guards.ordered(0, count) else None
 
     def _loop(self, node: Node, operands: Sequence[Facts]) -> list[Facts]:
         cond, body = node.regions

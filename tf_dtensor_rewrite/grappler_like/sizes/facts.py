@@ -77,7 +77,7 @@ class Facts:
         shape = self.shape and static_shape(self.shape)
         operand = Value(value.dtype, shape, value.content, value.const)
         entries = self.entries and static_shape(self.entries)
-        if entries and None not in entries:
+        if entries is not None and None not in entries:
             operand.const = np.array(entries, value.dtype.as_numpy_dtype).reshape(operand.sizes)
         elif entries and operand.rank <= 1:
             operand.partial = entries

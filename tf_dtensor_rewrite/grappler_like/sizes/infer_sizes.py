@@ -10,7 +10,6 @@ from those, and so is the padding of a dimension that is sharded.
 import functools
 from collections.abc import Iterable, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, ops, rewrite_nodes
@@ -82,8 +81,6 @@ class _Rewriter:
             return
         known = facts.as_operand(value)
         value.shape, value.const, value.partial = known.shape, known.const, known.partial
-        if value.shape == (0,) and facts.entries == ():
-            value.const = np.zeros(0, value.dtype.as_numpy_dtype)
         if not value.is_static:
             value.symbolic = tuple(
                 self._granular.setdefault(size, size) if isinstance(size, Size) else size
