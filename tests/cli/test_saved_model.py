@@ -125,9 +125,9 @@ def test_converting_needs_none_of_the_targets_devices(mlp, convert):
     assert b"GPU:7" in data and b"CollectiveReduceV2" in data
 
 
-def test_a_sharded_batch_needs_a_size(mlp, convert, refusal):
+def test_the_size_of_a_sharded_batch_can_be_pinned(mlp, convert, refusal):
     flags = ("--mesh=data=4", "--layout=x=data,")
-    assert "--input_shape=x=8,6" in refusal(mlp, *flags)
+    assert "--input_shape=x=8,6" in refusal(mlp, *flags, "--uneven=error")
     new = signature(convert(mlp, *flags, "--input_shape=x=7,6"))
     assert "x  float32[7, 6]  [data, -]" in convert.printed.out
     assert_same(new(x=normal(7, 6)), signature(mlp)(x=normal(7, 6)))

@@ -54,7 +54,9 @@ def test_refuses_what_does_not_fit_before_reading_anything():
         (numbers, rows, "batch has rank 0"),
         (named, {"x": rows}, r"entries \['x', 'y'\]"),
         (named, {"x": rows, "y": None}, "Expected a Layout"),
-        (ragged, rows, "only dense"),
+        (ragged, rows, "batch has rank 2"),
+        (ragged, layout("-x", rows.mesh), "Only the rows"),
+        (numbers.window(2), rows, "only dense"),
         ([1, 2], rows, "Expected a tf.data.Dataset"),
         (named, layout("x", dr.Mesh.abstract(X4)), "abstract"),
     ]:

@@ -79,11 +79,13 @@ def _measured(b: Builder, wholes: Mapping[Source, Value]) -> dict[Symbol, Value]
         sizes = b.Unpack(b.Shape(whole), num=whole.rank) if source.value.symbolic else ()
         for dim, (size, measured) in enumerate(zip(source.value.dims, sizes)):
             for symbol in size.symbols if isinstance(size, Size) else ():
-                found.setdefault(symbol, []).append((f"{dim} of {source.name!r}", measured))
+                found.setdefault(symbol, []).append((f"{dim} of {source.name}", measured))
     values = {}
     for symbol, ((name, value), *others) in found.items():
         for other_name, other in others:
-            text = f"This model was converted for one size in the dimensions {name} and {other_name}:"
+            text = (
+                f"This model was converted for one size in the dimensions {name} and {other_name}:"
+            )
             b.Assert(b.Equal(value, other), [b.const(text.encode(), tf.string), value, other])
             check = b.nodes[-1]
             value = b.Identity(value)

@@ -22,6 +22,9 @@ from tf_dtensor_rewrite.layouts import Shape
 FOLD_LIMIT = 1024
 """The most elements of a constant that is computed ahead of time."""
 
+ITEM_FOR_ITEM = "_item_for_item"
+"""Marks a lookup in a hash table whose result has the shape of its keys."""
+
 # Ops that only rearrange the entries of a vector, with how many of their first operands hold
 # entries. An unknown size rides through them as a number that no real size has.
 _REARRANGING = {"Pack": None, "ConcatV2": -1} | dict.fromkeys(
@@ -54,6 +57,8 @@ def infer(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> list[Va
     # TensorFlow forgets every size of a slice if one of its bounds is not a constant.
     if outputs and not outputs[0].is_static:
         outputs[0].shape = merge_shapes(outputs[0].shape, sliced_shape(op, inputs, attrs))
+    if ITEM_FOR_ITEM in attrs:
+        outputs[0].shape = inputs[1].shape
     if op == "DenseBincount" and inputs[0].rank == 2:  # Likewise the rows, for want of the bins.
         outputs[0].shape = merge_shapes(outputs[0].shape, (inputs[0].sizes[0], None))
     return outputs

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.keras import processes
 from tf_dtensor_rewrite.keras.distribution import Distribution
 from tf_dtensor_rewrite.report import Program
+from tf_dtensor_rewrite.runtime import composites
 from tf_dtensor_rewrite.runtime.function import Function
 from tf_dtensor_rewrite.runtime.resharding import relayout
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
@@ -27,6 +28,10 @@ class Step:
         jit_compile: bool = False,
     ) -> None:
         def split(tensor: Any) -> Any:
+            if composites.has_rows(tensor):
+                layout = distribution.batch_layout((2,) * (composites.layout_rank(tensor) or 0))
+                rows = layout and layout.whole().with_dim(0, layout.dims[0])
+                return relayout(tensor, rows) if rows else tensor
             if not isinstance(tensor, tf.Tensor):
                 return tensor
             # A batch whose size varies is split, even though some may have a single example.
@@ -69,6 +74,8 @@ def _present(item: Any) -> Any:
 
 
 def _whole(item: Any) -> Any:
+    if isinstance(item, composites.ShardedComposite):
+        return composites.packed(item.type_spec, list(map(processes.whole, item.components)))
     return processes.whole(item) if isinstance(item, ShardedTensor) else item
 
 

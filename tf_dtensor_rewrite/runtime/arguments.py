@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.grappler_like.plan.decisions import SearchedLayout
+from tf_dtensor_rewrite.runtime.composites import ShardedComposite, packed
 from tf_dtensor_rewrite.runtime.nests import is_composite, leaves_of
 from tf_dtensor_rewrite.runtime.patterns import Sample
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
@@ -30,16 +31,17 @@ class Arguments:
         tensors: The sharded and plain tensors, or their specs, in order.
         key: Equal for calls that can share a program.
         has_specs: Whether any of them is only a spec.
+        has_sharded_composites: Whether any of them is a part of a ShardedComposite.
         objects: Variables and other objects that the key names by identity.
     """
 
-    __slots__ = ("has_specs", "key", "nest", "objects", "tensors")
+    __slots__ = ("has_sharded_composites", "has_specs", "key", "nest", "objects", "tensors")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.nest = (args, kwargs)
         self.tensors: list[Any] = []
         self.objects: list[Any] = []
-        self.has_specs = False
+        self.has_specs = self.has_sharded_composites = False
         key: list[Any] = []
         self._read(args, key)
         if kwargs:
@@ -71,6 +73,7 @@ class Arguments:
                 key.append((id(item), item.trainable))
                 self.objects.append(item)
             elif (children := _children(item)) is not None:
+                self.has_sharded_composites |= kind is ShardedComposite
                 key.append((kind, len(children), self._container_type(item)))
                 self._read(children, key)
             elif hasattr(item, "__wrapped__"):  # TensorFlow looks through a wrapper.
@@ -79,7 +82,11 @@ class Arguments:
                 key.append(self._identify(item))
 
     def _container_type(self, item: Any) -> Any:
-        return tf_private.trace_type(item)
+        if isinstance(item, ShardedComposite):
+            return item.type_spec
+        if is_composite(item) or _has_own_type(item):
+            return tf_private.trace_type(item)
+        return tf_private.trace_type(tf.nest.map_structure(_unless_sharded_composite, item))
 
     def _identify(self, item: Any) -> Any:
         """The key of an opaque object: its value if it compares by that, and else its id."""
@@ -117,11 +124,23 @@ class _WithoutSizes(Arguments):
                 super()._read([item], key)
 
     def _container_type(self, item: Any) -> Any:
-        if is_composite(item):
-            self.types.append(tf.type_spec_from_value(item))
+        if spec := _type_spec(item):
+            self.types.append(spec)
             return tf_private.with_ranks_only(self.types[-1])
         is_opaque = _has_own_type(item)
         return tf_private.trace_type(item if is_opaque else tf.nest.map_structure(type, item))
+
+
+def _type_spec(item: Any) -> tf.TypeSpec | None:
+    """That of a composite, sharded or not."""
+    if isinstance(item, ShardedComposite):
+        return item.type_spec
+    return tf.type_spec_from_value(item) if is_composite(item) else None
+
+
+def _unless_sharded_composite(leaf: Any) -> Any:
+    """TensorFlow would tell those apart by their ids. Their types are in the key anyway."""
+    return None if isinstance(leaf, ShardedComposite) else leaf
 
 
 def sizeless_key(tensor: Any) -> Hashable:
@@ -167,13 +186,17 @@ def _substitute(item: Any, tensors: Iterator[Any], types: Iterator[Any]) -> Any:
         return {name: _substitute(child, tensors, types) for name, child in item.items()}
     if _is_tensor(item):
         return next(tensors)
-    structure = next(types, item) if is_composite(item) else item
+    is_sharded = isinstance(item, ShardedComposite)
+    structure = item.type_spec if is_sharded else item
+    structure = next(types, structure) if is_sharded or is_composite(item) else item
     if not (children := _children(item)):
         return item
     leaves = [_substitute(child, tensors, types) for child in children]
     if _has_own_type(item):
         return tf_private.trace_type(item).from_tensors(iter(leaves))
-    return tf.nest.pack_sequence_as(structure, leaves, expand_composites=is_composite(item))
+    if is_sharded or is_composite(item):
+        return packed(structure, leaves)
+    return tf.nest.pack_sequence_as(item, leaves)
 
 
 def tensor_paths(item: Any, path: str = "") -> Iterator[str]:

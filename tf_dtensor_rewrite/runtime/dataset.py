@@ -18,12 +18,14 @@ from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.layouts.devices import spans_processes
-from tf_dtensor_rewrite.runtime import blocks
+from tf_dtensor_rewrite.runtime import blocks, composites
 from tf_dtensor_rewrite.runtime.cluster.batches import Pipelines, batch_dim
 from tf_dtensor_rewrite.runtime.context import is_partitioning
 from tf_dtensor_rewrite.runtime.readers import (
     Epoch,
     Reader,
+    batch_of,
+    flat_spec,
     is_absent,
     tensor_leaves,
     with_tensor_leaves,
@@ -75,7 +77,7 @@ def _distributed(dataset: Any, layouts: Any, pipelines: Pipelines | None) -> Dis
     if not isinstance(dataset, tf.data.Dataset):
         raise ValueError(f"Expected a tf.data.Dataset of batches, not a {type(dataset).__name__}.")
     reader = Reader(dataset, _leaf_layouts(dataset.element_spec, layouts, "batch"), pipelines)
-    handle = _handle_for(reader, tf.data.experimental.to_variant(dataset))
+    handle = _handle_for(reader, tf.data.experimental.to_variant(reader.flat))
     return DistributedDataset(handle, reader.element_spec, reader.layouts)
 
 
@@ -108,7 +110,7 @@ class DistributedDataset(tf_private.HandleWrapper, tf_private.VariantDataset):
             epoch = self.handle.sharded_source.start()
             handle = _handle_for(epoch, _only_handle(epoch.batches))
         else:
-            plain = tf.data.experimental.from_variant(self.handle, self.element_spec)
+            plain = tf.data.experimental.from_variant(self.handle, flat_spec(self.element_spec))
             handle = _only_handle(iter(plain))
         return DistributedIterator(handle, self.element_spec, self.layouts)
 
@@ -122,7 +124,7 @@ class DistributedDataset(tf_private.HandleWrapper, tf_private.VariantDataset):
         If the batch's structure changes, each new tensor is split along its first dimension only.
         """
         mapped = self._reader("map").dataset.map(*args, **kwargs)
-        ranks = [spec.shape.rank for spec in tensor_leaves(mapped.element_spec)]
+        ranks = list(map(composites.layout_rank, tensor_leaves(mapped.element_spec)))
         layouts = list(self.layouts)
         if [k.rank for k in layouts] != ranks or _paths(mapped) != _paths(self):
             first = next((layout for layout in layouts if layout.axes), layouts[0])
@@ -183,10 +185,10 @@ class DistributedIterator(tf_private.HandleWrapper, tf.data.Iterator):
 
     def __next__(self) -> Any:
         if not tf.executing_eagerly():
-            return self._traced().get_next()
+            return batch_of(self.element_spec, tensor_leaves(self._traced().get_next()))
         if (tensors := self.handle.sharded_source.read()) is None:
             raise StopIteration
-        return with_tensor_leaves(self.element_spec, tensors, keep_specs=False)
+        return batch_of(self.element_spec, tensors)
 
     def get_next(self) -> Any:
         """The next batch. At the end it raises tf.errors.OutOfRangeError."""
@@ -198,7 +200,9 @@ class DistributedIterator(tf_private.HandleWrapper, tf.data.Iterator):
     def get_next_as_optional(self) -> Any:
         """The next batch, as something that has `has_value()` and `get_value()`."""
         if not tf.executing_eagerly():
-            return self._traced().get_next_as_optional()
+            optional = self._traced().get_next_as_optional()
+            is_flat = flat_spec(self.element_spec) is self.element_spec
+            return optional if is_flat else _TracedBatch(optional, self.element_spec)
         return _OptionalBatch(list(itertools.islice(self, 1)), self.element_spec)
 
     def _traced(self) -> tf.data.Iterator:
@@ -208,7 +212,7 @@ class DistributedIterator(tf_private.HandleWrapper, tf.data.Iterator):
                 "A dataset that is distributed over several processes cannot be read in a plain "
                 "tf.function. Use dr.function, or for Keras a model that is distributed."
             )
-        spec = tf.data.IteratorSpec(self.element_spec)
+        spec = tf.data.IteratorSpec(flat_spec(self.element_spec))
         return tf.nest.pack_sequence_as(spec, [self.handle], expand_composites=True)
 
 
@@ -228,6 +232,20 @@ class _OptionalBatch:
         return self.batches[0]
 
 
+@dataclasses.dataclass(frozen=True)
+class _TracedBatch:
+    """Acts like the Optional of a batch that has composites, given that of its flat tensors."""
+
+    flat: tf.experimental.Optional
+    element_spec: Any
+
+    def has_value(self, name: str | None = None) -> tf.Tensor:
+        return self.flat.has_value(name)
+
+    def get_value(self, name: str | None = None) -> Any:
+        return batch_of(self.element_spec, self.flat.get_value(name))
+
+
 tf_private.loop_like_an_iterator(DistributedDataset, DistributedIterator)
 
 
@@ -245,10 +263,16 @@ def _leaf_layouts(spec: Any, layouts: Any, path: str) -> list[Layout]:
     if is_absent(spec):
         return []
     if not tf.nest.is_nested(spec):
-        if not isinstance(spec, tf.TensorSpec):
-            raise UnsupportedError(f"{path} is a {spec}, but only dense tensors can be sharded.")
         layout = Layout.convert(layouts)
-        layout.check_rank(None if spec.shape.rank is None else tuple(spec.shape), path)
+        if composites.has_rows(spec):
+            composites.component_layouts(spec, layout, path)
+        elif isinstance(spec, tf.TensorSpec):
+            layout.check_rank(None if spec.shape.rank is None else tuple(spec.shape), path)
+        else:
+            raise UnsupportedError(
+                f"{path} is a {spec}, but only dense, ragged and sparse tensors and ExtensionTypes "
+                "can be sharded."
+            )
         layout.mesh.check_runnable()
         return [layout]
     parts = _entries(spec)

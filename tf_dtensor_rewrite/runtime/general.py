@@ -33,8 +33,7 @@ Values = Mapping[str, int]
 
 def needs_static_sizes(config: Config) -> bool:
     """Whether the config asks for something that can be planned only for known sizes."""
-    is_in_time = getattr(config, "memory_limit", None) or getattr(config, "microbatches", 1) > 1
-    return bool(is_in_time) or config.uneven == "error"
+    return config.memory_limit is not None or config.microbatches > 1 or config.uneven == "error"
 
 
 class GeneralProgram:

@@ -7,6 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_dtensor_rewrite import tf_private
+from tf_dtensor_rewrite.runtime.composites import ShardedComposite, has_rows
+from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
 
 
 def is_composite(item: Any) -> bool:
@@ -15,18 +17,24 @@ def is_composite(item: Any) -> bool:
 
 def leaves_of(item: Any) -> list[Any] | None:
     """The leaves of a less common container, such as a named tuple or an IndexedSlices."""
+    if isinstance(item, ShardedComposite):
+        return item.components
     if is_composite(item):
         return tf.nest.flatten(item, expand_composites=True)
     return tf.nest.flatten(item) if tf.nest.is_nested(item) else None
 
 
-def packer(structure: Any) -> Callable[[Sequence[Any]], Any]:
-    """A function that puts values in place of a nest's tensors, given in tf.nest's order."""
+def packer(structure: Any, by_row: bool = False) -> Callable[[Sequence[Any]], Any]:
+    """A function that puts values in place of a nest's tensors, given in tf.nest's order.
+
+    Args:
+        by_row: Whether a ragged or sparse result, or an ExtensionType, stays on its mesh.
+    """
     leaves = [x for x in tf.nest.flatten(structure, expand_composites=True) if x is not None]
-    return _packer(structure, iter(range(len(leaves))))
+    return _packer(structure, iter(range(len(leaves))), by_row)
 
 
-def _packer(item: Any, places: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
+def _packer(item: Any, places: Iterator[int], by_row: bool) -> Callable[[Sequence[Any]], Any]:
     """Walks the nest once, so that a call need not. `places` counts off the tensors in it."""
     kind = type(item)
     if item is None:
@@ -35,19 +43,23 @@ def _packer(item: Any, places: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
         if item and all(isinstance(child, tf.Tensor) for child in item):
             own = [next(places) for _ in item]
             return lambda values: kind(values[own[0] : own[-1] + 1])
-        parts = [_packer(child, places) for child in item]
+        parts = [_packer(child, places, by_row) for child in item]
         return lambda values: kind([part(values) for part in parts])
     if kind is dict:
-        named = {name: _packer(item[name], places) for name in sorted(item)}
+        named = {name: _packer(item[name], places, by_row) for name in sorted(item)}
         order = list(item)
         return lambda values: {name: named[name](values) for name in order}
     if isinstance(item, tf.Tensor):
         return operator.itemgetter(next(places))
-    parts = [_packer(child, places) for child in leaves_of(item) or ()]
+    parts = [_packer(child, places, by_row) for child in leaves_of(item) or ()]
+    spec = tf.type_spec_from_value(item) if by_row and has_rows(item) else None
     needs_plain_leaves = is_composite(item) and not isinstance(item, tf.IndexedSlices)
 
     def pack(values: Sequence[Any]) -> Any:
         leaves = [part(values) for part in parts]
+        if spec and all(isinstance(leaf, ShardedTensor) for leaf in leaves):
+            if any(leaf.layout.axes for leaf in leaves):
+                return ShardedComposite(spec, leaves)
         if needs_plain_leaves:  # A ragged or a sparse tensor can be made only of ordinary ones.
             leaves = list(map(tf.convert_to_tensor, leaves))
         return tf.nest.pack_sequence_as(item, leaves, expand_composites=is_composite(item))

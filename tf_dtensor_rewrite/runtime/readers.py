@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +13,10 @@ from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 from tf_dtensor_rewrite.layouts.devices import cluster_hosts, spans_processes
+from tf_dtensor_rewrite.runtime import blocks, composites
 from tf_dtensor_rewrite.runtime.cluster.batches import Pipelines, batch_dim, global_batch
+from tf_dtensor_rewrite.runtime.cluster.composites import joined_composites
+from tf_dtensor_rewrite.runtime.cluster.fingerprints import fingerprint_tensors
 from tf_dtensor_rewrite.runtime.cluster.parts import join_parts
 from tf_dtensor_rewrite.runtime.cluster.roll_call import cluster
 from tf_dtensor_rewrite.runtime.cluster.sources import fingerprint_dataset
@@ -25,11 +28,12 @@ class Reader:
     """This process's batches, and how they join those of the others.
 
     Args:
-        layouts: The layout of each tensor of a global batch.
+        layouts: The layout of each tensor of a global batch. A composite has one, for its rows.
         pipelines: None if every process reads whole batches.
 
     Attributes:
         element_spec: The structure of a global batch, with a tf.TensorSpec for each tensor.
+        flat: The dataset with only the flat tensors of its composites, which is what is read.
         cardinality: The number of global batches, as tf.data gives it.
     """
 
@@ -40,6 +44,20 @@ class Reader:
         self.spans_processes = spans_processes(d for k in layouts for d in k.mesh.devices)
         self.element_spec, self.cardinality = dataset.element_spec, int(dataset.cardinality())
         self.source = functools.cache(functools.partial(fingerprint_dataset, dataset))
+        self._own_specs = tensor_leaves(dataset.element_spec)
+        self.has_composites = any(map(composites.has_rows, self._own_specs))
+        self.flat = dataset
+        if self.has_composites:
+            self.flat = dataset.map(lambda *batch: tuple(composites.flat(tensor_leaves(batch))))
+        self.flat_layouts = [
+            each
+            for spec, layout in zip(self._own_specs, layouts)
+            for each in (
+                composites.component_layouts(spec, layout)
+                if composites.has_rows(spec)
+                else [layout]
+            )
+        ]
         if pipelines and pipelines.count > 1:
             self._describe_global_batches(pipelines)
 
@@ -47,7 +65,10 @@ class Reader:
         """The batch has a fixed size if it has one in each pipeline, and all end together."""
         specs = tensor_leaves(self.element_spec)
         dims = list(map(batch_dim, self.layouts))
-        sizes = [spec.shape[dim] if spec.shape.rank else None for spec, dim in zip(specs, dims)]
+        sizes = [
+            spec.shape[dim] if isinstance(spec, tf.TensorSpec) and spec.shape.rank else None
+            for spec, dim in zip(specs, dims)
+        ]
         notes = dict(
             zip(cluster_hosts(), cluster().meet("making a dataset", [self.cardinality, sizes]))
         )
@@ -62,7 +83,10 @@ class Reader:
         joined = []
         for spec, dim, parts in zip(specs, dims, zip(*all_sizes)):
             total = sum(parts) if end_together and None not in parts else None
-            joined.append(tf.TensorSpec(_with_size(spec.shape, dim, total), spec.dtype))
+            if composites.has_rows(spec):
+                joined.append(tf_private.with_any_rows(spec))
+            else:
+                joined.append(tf.TensorSpec(_with_size(spec.shape, dim, total), spec.dtype))
         self.element_spec = with_tensor_leaves(self.element_spec, joined)
 
     def start(self) -> Epoch:
@@ -70,16 +94,21 @@ class Reader:
 
     def typical_specs(self) -> list[TensorSpec]:
         """The tensors of a full global batch. If their shapes vary, this reads a first batch."""
-        shapes = [spec.shape for spec in tensor_leaves(self.element_spec)]
+        specs = composites.flat(tensor_leaves(self.element_spec))
+        shapes = [spec.shape for spec in specs]
         if not all(shape.is_fully_defined() for shape in shapes):
             count = self.pipelines.count if self.pipelines else 1
             own = tensor_leaves(iter(self.dataset).get_next())
-            shapes = [
-                _with_size(tensor.shape, dim, tensor.shape[dim] * count if tensor.shape.rank else 0)
-                for tensor, dim in zip(own, map(batch_dim, self.layouts))
-            ]
-        dtypes = [spec.dtype for spec in tensor_leaves(self.element_spec)]
-        return list(map(TensorSpec, shapes, dtypes, self.layouts))
+            shapes = []
+            for leaf, spec, layout in zip(own, tensor_leaves(self.element_spec), self.layouts):
+                if composites.has_rows(spec):
+                    joined = composites.side_by_side(spec, [leaf] * count)
+                    shapes += [tensor.shape for tensor in composites.flat(joined)]
+                else:
+                    dim = batch_dim(layout)
+                    size = leaf.shape[dim] * count if leaf.shape.rank else 0
+                    shapes.append(_with_size(leaf.shape, dim, size))
+        return list(map(TensorSpec, shapes, [spec.dtype for spec in specs], self.flat_layouts))
 
 
 class Epoch:
@@ -91,29 +120,68 @@ class Epoch:
     """
 
     def __init__(self, reader: Reader) -> None:
-        self.reader, self.batches = reader, iter(reader.dataset)
+        self.reader, self.batches = reader, iter(reader.flat)
         pipelines = reader.pipelines
         self.position = _Positions(self.batches, pipelines) if pipelines else self.batches
 
     def read(self) -> list[ShardedTensor] | None:
-        """The tensors of the next global batch, or None at the end."""
+        """The flat tensors of the next global batch, or None at the end."""
         reader = self.reader
         if not reader.spans_processes:
             own = self._read_own()
-            return None if own is None else list(map(shard, own, reader.layouts))
+            return None if own is None else list(map(shard, own, reader.flat_layouts))
+        if reader.has_composites and reader.pipelines and reader.pipelines.count > 1:
+            return self._read_with_composites(reader.pipelines)
+        return self._global_batch(self._read_own, reader.flat_layouts)
+
+    def _global_batch(
+        self, read: Callable[[], list[tf.Tensor] | None], layouts: Sequence[Layout]
+    ) -> list[ShardedTensor] | None:
         return global_batch(
-            self._read_own,
-            reader.pipelines or Pipelines.single(),
-            lambda place, shape: reader.layouts[place],
-            reader.source,
-            f"reading a batch in {list(reader.layouts)}",
+            read,
+            self.reader.pipelines or Pipelines.single(),
+            lambda place, shape: layouts[place],
+            self.reader.source,
+            f"reading a batch in {list(self.reader.layouts)}",
         )
+
+    def _read_with_composites(self, pipelines: Pipelines) -> list[ShardedTensor] | None:
+        """The dense tensors are joined as usual, with a fingerprint that stands for the others."""
+        specs, layouts = tensor_leaves(self.reader.element_spec), self.reader.layouts
+        ragged = [place for place, spec in enumerate(specs) if composites.has_rows(spec)]
+        dense = [place for place in range(len(specs)) if place not in ragged]
+        own: list[Any] = []
+
+        def read() -> list[tf.Tensor] | None:
+            if (tensors := self._read_own()) is None:
+                return None
+            leaves = composites.packed(tensor_leaves(self.reader.dataset.element_spec), tensors)
+            own.extend(leaves[place] for place in ragged)
+            digest = int(fingerprint_tensors(composites.flat(own)), 16) >> 1
+            return [*(leaves[place] for place in dense), tf.constant([digest], tf.int64)]
+
+        anywhere = Layout.replicated(layouts[ragged[0]].mesh, 1)
+        with cluster().lock:
+            found = self._global_batch(read, [*(layouts[place] for place in dense), anywhere])
+            if found is None:
+                return None
+            batch = {place: [value] for place, value in zip(dense, found)}
+            joined = joined_composites(own, [specs[place] for place in ragged], pipelines)
+        for place, value in zip(ragged, joined):
+            batch[place] = composites.placed(value, layouts[place], _split).components
+        return [tensor for place in range(len(specs)) for tensor in batch[place]]
 
     def _read_own(self) -> list[tf.Tensor] | None:
         try:
             return tensor_leaves(next(self.batches))
         except StopIteration:
             return None
+
+
+def _split(whole: tf.Tensor, layout: Layout) -> ShardedTensor:
+    """As `shard`, for a tensor that is known to be the same in all processes."""
+    spec = TensorSpec(whole.shape, whole.dtype, layout)
+    return ShardedTensor(spec, blocks.split(whole, layout, tuple(whole.shape)))
 
 
 class _Positions(tf_private.PythonState):
@@ -167,6 +235,26 @@ def with_tensor_leaves(structure: Any, tensors: Sequence[Any], keep_specs: bool 
         for leaf in tf.nest.flatten(structure)
     ]
     return tf.nest.pack_sequence_as(structure, leaves)
+
+
+def flat_spec(element_spec: Any) -> Any:
+    """The element spec of `Reader.flat`."""
+    leaves = tensor_leaves(element_spec)
+    return tuple(composites.flat(leaves)) if any(map(composites.has_rows, leaves)) else element_spec
+
+
+def batch_of(element_spec: Any, tensors: Sequence[Any]) -> Any:
+    """The batch that has these flat tensors, which may be sharded."""
+    rest, leaves = iter(tensors), []
+    for spec in tensor_leaves(element_spec):
+        own = [next(rest) for _ in composites.flat(spec)]
+        if not composites.has_rows(spec):
+            leaves += own
+        elif isinstance(own[0], ShardedTensor):
+            leaves.append(composites.ShardedComposite(spec, own))
+        else:
+            leaves.append(composites.packed(spec, own))
+    return with_tensor_leaves(element_spec, leaves, keep_specs=False)
 
 
 def _with_size(shape: tf.TensorShape, dim: int, size: int | None) -> tf.TensorShape:

@@ -11,7 +11,7 @@ from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.graph import annotations, attrs
 from tf_dtensor_rewrite.layouts import Layout
-from tf_dtensor_rewrite.runtime import blocks
+from tf_dtensor_rewrite.runtime import blocks, composites
 from tf_dtensor_rewrite.runtime.cluster.agreement import require_equal
 from tf_dtensor_rewrite.runtime.function import Function
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
@@ -19,12 +19,15 @@ from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 _spec = functools.lru_cache(maxsize=1024)(TensorSpec)
 
 
-def shard(value: Any, layout: Layout) -> ShardedTensor:
+def shard(value: Any, layout: Layout) -> Any:
     """Cuts a tensor or an array into blocks, and puts each on its devices.
 
+    A ragged or sparse tensor, or an ExtensionType, is sharded by row: see `composites.py`.
     In a cluster every process passes the same whole value. `from_local` takes a part instead.
     """
     layout = Layout.convert(layout)
+    if _is_composite(value):
+        return composites.placed(value, layout, shard)
     if not tf.executing_eagerly():
         return copy_to_mesh(value, layout)
     layout.mesh.check_runnable()
@@ -52,6 +55,10 @@ def shard(value: Any, layout: Layout) -> ShardedTensor:
     return ShardedTensor(spec, blocks.split(whole, layout, tuple(whole.shape)))
 
 
+def _is_composite(value: Any) -> bool:
+    return isinstance(value, composites.ShardedComposite) or composites.has_rows(value)
+
+
 def _cut(array: np.ndarray, extent: blocks.Extent) -> tf.Tensor:
     box: list[Any] = [slice(start, start + size) for start, size in zip(*extent)]
     with blocks.on_host():
@@ -61,6 +68,8 @@ def _cut(array: np.ndarray, extent: blocks.Extent) -> tf.Tensor:
 def relayout(x: Any, layout: Layout) -> Any:
     """Pins the layout of a value, on the mesh where it lies. Differentiable."""
     layout = Layout.convert(layout)
+    if _is_composite(x):
+        return composites.placed(x, layout, relayout)
     if not tf.executing_eagerly():
         return _mark(x, annotations.RELAYOUT, layout)
     if isinstance(held := getattr(x, "layout", None), Layout) and held.mesh != layout.mesh:
@@ -74,7 +83,7 @@ def relayout(x: Any, layout: Layout) -> Any:
 def copy_to_mesh(x: Any, layout: Layout) -> Any:
     """Moves a value to another mesh, in any layout. Its gradient flows back."""
     layout = Layout.convert(layout)
-    if tf.executing_eagerly():
+    if tf.executing_eagerly() or _is_composite(x):
         return shard(x, layout)
     return _copy(tf.convert_to_tensor(x), lambda source: _mark(source, annotations.COPY, layout))
 

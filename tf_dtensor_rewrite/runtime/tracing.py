@@ -76,7 +76,8 @@ def trace(fn: Callable[..., Any], arguments: Arguments, pattern: Pattern | None 
     outputs += [f"^{op.name}" for op in traced_graph.control_outputs]
     graph_def = traced_graph.as_graph_def(add_shapes=True)
     graph = import_graph(graph_def, outputs, inputs=params, locate=source_locator(traced_graph))
-    return Trace(graph, captures, packer(traced_graph.structured_outputs), concrete)
+    pack = packer(traced_graph.structured_outputs, by_row=arguments.has_sharded_composites)
+    return Trace(graph, captures, pack, concrete)
 
 
 def _as_traced(result: Any) -> Any:

@@ -1,11 +1,23 @@
 """Samples for strings."""
 
+import functools
+
 import tensorflow as tf
 
 from tests.oracle import T
 from tests.rules.samples import raw, sample, sample_each
 
 NUMBERS, TEXT = T((7, 5), dtype="int32", high=999), T((7, 5), dtype="string", high=999)
+
+
+@functools.cache
+def table():
+    with tf.init_scope():
+        entries = tf.lookup.KeyValueTensorInitializer([0, 1, 5], [7, 8, 9])
+        return tf.lookup.StaticHashTable(entries, -1)
+
+
+sample("LookupTableFindV2", lambda keys: table().lookup(keys), T((7, 5), dtype="int32"))
 
 sample_each("AsString UnicodeScript", NUMBERS)
 sample_each("StringLength StringLower StringStrip StringToNumber StringUpper", TEXT)

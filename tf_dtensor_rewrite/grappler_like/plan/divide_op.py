@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tf_dtensor_rewrite.cost.flops import flops
 from tf_dtensor_rewrite.graph import Builder, Graph, Node
+from tf_dtensor_rewrite.graph.inference import ITEM_FOR_ITEM
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.grappler_like.plan.assignment import (
@@ -36,7 +37,9 @@ LARGE_GATHER = 1 << 20
 def divide_op(scope: Scope, node: Node) -> Sequence[Version] | None:
     """The versions of the node's outputs, or None if no rule fits it."""
     uses_plain_resource = any(v.is_resource and not scope.layout(v) for v in node.inputs)
-    if uses_plain_resource or not (found := applicable_rule(node)):
+    if (uses_plain_resource and ITEM_FOR_ITEM not in node.attrs) or not (
+        found := applicable_rule(node)
+    ):
         return None
     rule, factors = found
     decision = scope.planner.decisions.get(node)
@@ -47,8 +50,8 @@ def divide_op(scope: Scope, node: Node) -> Sequence[Version] | None:
         choice = _cheapest(scope, node, factors, passing)
     if choice is None:
         return None
-    if not choice.axes and effect(node) == Effect.DRAW:
-        return None  # Replicas must agree, so one device draws for all.
+    if not choice.axes and (uses_plain_resource or effect(node) == Effect.DRAW):
+        return None  # Replicas must agree, so one device draws or looks up for all.
     choice = choice if passing else with_routes(scope, node, rule, factors, choice)
 
     gathered = _fallback_bytes(scope, node, choice)
