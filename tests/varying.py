@@ -10,7 +10,7 @@ import tf_dtensor_rewrite as dr
 from tests.oracle import X4, assert_holds
 from tf_dtensor_rewrite.grappler_like import pipeline
 from tf_dtensor_rewrite.report import Program
-from tf_dtensor_rewrite.runtime import programs
+from tf_dtensor_rewrite.runtime import general, programs
 
 
 @dataclasses.dataclass
@@ -46,6 +46,13 @@ def watching(must_generalise=True):
         if must_generalise:
             patch.setattr(programs, "_generalised", lambda maker, *args: maker.generalise(*args))
         yield made
+
+
+@contextlib.contextmanager
+def padded_as_for_a_tpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(general, "_needs_static_shapes", lambda meshes: True)
+        yield
 
 
 def compare_sizes(fn, make_inputs, sizes, mesh=X4, config=None, tol=1e-4, must_generalise=True):

@@ -7,6 +7,7 @@ import tensorflow as tf
 import tf_dtensor_rewrite as dr
 from tests.cluster.checks import assert_holds, check, everyones, process
 from tests.oracle import X4, XY, T, layout
+from tests.varying import watching
 from tf_dtensor_rewrite.layouts import devices
 from tf_dtensor_rewrite.runtime.cluster.roll_call import cluster
 
@@ -229,3 +230,48 @@ def replicas_do_not_diverge(folder):
 def notes_of_any_length_reach_all(folder):
     notes = cluster().meet("testing", "é" * 700 * process())
     assert notes == ["é" * 700 * index for index in range(count())]
+
+
+@check
+def batches_of_any_size_share_one_program(folder):
+    def step(x, w):
+        return tf.nn.softmax(tf.tanh(x @ w), 0), tf.reduce_sum(x[::-1] * x)
+
+    def inputs(size):
+        return [T((size, 3), "x-"), T((3, 4), "-y")]
+
+    mesh, plain = dr.Mesh(XY), tf.function(step, [tf.TensorSpec([None, 3]), tf.TensorSpec([3, 4])])
+    f = dr.function(plain)
+    with watching() as made:
+        for size in (8, 5, 1, 11):
+            got = f(*(each.sharded(mesh) for each in inputs(size)))
+            for mine, want in zip(got, plain(*(each.plain() for each in inputs(size)))):
+                assert_holds(mine, want.numpy())
+    assert made.counts == (1, 1)
+
+
+@check
+def ragged_and_sparse_batches_of_each_pipeline_stand_side_by_side(folder):
+    def make(context):
+        own = context.input_pipeline_id
+        rows = Dataset.range(7 + 3 * own).map(lambda n: tf.range((n * 5 + own) % 4) + n)
+        return rows.ragged_batch(3).map(lambda x: (x, x.row_lengths(), x.to_sparse()))
+
+    mesh = dr.Mesh(XY)
+    data, pipelines = from_function(make, tuple(layout(s, mesh) for s in ("x-", "x", "x-")))
+    table = tf.lookup.StaticHashTable(
+        tf.lookup.KeyValueTensorInitializer(np.arange(9), np.arange(9) ** 2), -1
+    )
+
+    @tf.function(reduce_retracing=True)
+    def step(ids, lengths, sparse):
+        squares = ids.with_flat_values(table.lookup(ids.flat_values))
+        return tf.reduce_sum(squares, 1) + lengths * tf.sparse.reduce_sum(sparse, 1)
+
+    f, own = dr.function(step), list(map(list, pipelines))
+    assert data.cardinality() == max(map(len, own))
+    for index, batch in enumerate(data):
+        ids = tf.concat([each[index][0] for each in own if index < len(each)], 0)
+        assert_holds(batch[0].components[0], ids.flat_values.numpy())
+        assert_holds(f(*batch), step(ids, ids.row_lengths(), ids.to_sparse()).numpy())
+    assert index + 1 == data.cardinality()

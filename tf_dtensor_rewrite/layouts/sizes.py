@@ -82,7 +82,8 @@ class Size:
     def __repr__(self) -> str:
         def text(product: tuple[Symbol, ...], count: int) -> str:
             names = [symbol.name for symbol in product]
-            return "*".join(names if names and count == 1 else [str(count), *names])
+            factors = names if names and abs(count) == 1 else [str(abs(count)), *names]
+            return "-" * (count < 0) + "*".join(factors)
 
         return " + ".join(text(*term) for term in self.terms).replace("+ -", "- ")
 

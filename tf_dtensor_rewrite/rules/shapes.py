@@ -201,7 +201,9 @@ def measure(node: Node) -> Rule:
         dtype = node.output.dtype
         sizes = b.Unpack(b.Shape(x, out_type=dtype), num=len(shape))
         entries = zip(shape, layout.dims, sizes)
-        whole = b.Pack([b.size(n) if axes else size for n, axes, size in entries], T=dtype)
+        whole = b.Pack(
+            [b.cast(b.size(n), dtype) if axes else size for n, axes, size in entries], T=dtype
+        )
         return b.Prod(whole, 0) if node.op == "Size" else whole
 
     return Rule("...->*", reduction=None, lower=lower)

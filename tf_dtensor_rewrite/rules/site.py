@@ -71,7 +71,8 @@ class Site:
             return b.const(local, whole.dtype)
         sizes = list(b.Unpack(whole, num=len(local)))
         for dim in (dim for dim, axes in enumerate(layout.dims) if axes):
-            sizes[dim] = self.local_length(dim, result)
+            length = self.local_length(dim, result)
+            sizes[dim] = self.b.cast(length, whole.dtype) if isinstance(length, Value) else length
         return b.Pack(sizes, T=whole.dtype)
 
     def local_length(self, dim: int, result: int = 0) -> int | Value:

@@ -36,7 +36,7 @@ from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.layouts.sizes import static_shape
 from tf_dtensor_rewrite.runtime import blocks, gradient
 from tf_dtensor_rewrite.runtime.arguments import sizeless_key
-from tf_dtensor_rewrite.runtime.general import GeneralProgram, needs_static_sizes
+from tf_dtensor_rewrite.runtime.general import GeneralProgram, general_program, needs_static_sizes
 from tf_dtensor_rewrite.runtime.patterns import Pattern, Sample
 from tf_dtensor_rewrite.runtime.pieces import VariablePieces
 from tf_dtensor_rewrite.runtime.programs import Programs
@@ -66,7 +66,7 @@ def generalise(
     """What runs a traced function on arguments of all the sizes of a pattern."""
     if any(hasattr(x, "sharded_source") for x in [*tensors, *traced.captures]):
         raise UnsupportedError("the function reads a distributed dataset")
-    return GeneralProgram(traced, pattern, mesh, config)
+    return general_program(traced, pattern, mesh, config)
 
 
 class InputLoop:
@@ -248,7 +248,7 @@ class _Segment:
 
     def generalise(self, call: _Operands, pattern: Pattern) -> GeneralProgram:
         traced = self._traced(call, list(map(static_shape, pattern.shapes)))
-        return GeneralProgram(traced, pattern, self._loop.mesh, self._loop.config)
+        return general_program(traced, pattern, self._loop.mesh, self._loop.config)
 
     def _traced(self, call: _Operands, shapes: Sequence[Shape]) -> Trace:
         graph = self.graph.copy()

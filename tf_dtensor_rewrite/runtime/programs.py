@@ -12,16 +12,13 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
-import itertools
-import logging
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 from tf_dtensor_rewrite.runtime import gradient
-from tf_dtensor_rewrite.runtime.general import GeneralProgram, Values
+from tf_dtensor_rewrite.runtime.cache import Cache
+from tf_dtensor_rewrite.runtime.general import GeneralProgram, Values, log
 from tf_dtensor_rewrite.runtime.patterns import Pattern, Sample
 from tf_dtensor_rewrite.tf_private import could_possibly_record
 
@@ -34,9 +31,6 @@ RECURRING, RECENT = 12, 96
 _MOST_GENERAL = 4
 """A general program may rest on a guard, such as n0 >= 10. Other sizes then need another."""
 
-_log = logging.getLogger("tf_dtensor_rewrite")
-_T = TypeVar("_T")
-
 
 class Call(Protocol):
     """The arguments of one call, as `Arguments` has them."""
@@ -46,44 +40,6 @@ class Call(Protocol):
     objects: list[Any]
 
     def without_sizes(self) -> tuple[Hashable, Sample]: ...
-
-
-class _Cache(Generic[_T]):
-    """Drops what was used longest ago, and what names a freed object by its id."""
-
-    def __init__(self, capacity: int, on_drop: Callable[[], object] = lambda: None) -> None:
-        self._capacity, self._on_drop, self._clock = capacity, on_drop, itertools.count()
-        self.entries: dict[Hashable, _Entry[_T]] = {}
-
-    def get(self, key: Hashable) -> _T | None:
-        if (entry := self.entries.get(key)) is None:
-            return None
-        entry.last_use = next(self._clock)
-        return entry.item
-
-    def put(self, key: Hashable, item: _T, objects: Sequence[Any]) -> _T:
-        if len(self.entries) >= self._capacity:
-            oldest, _ = min(list(self.entries.items()), key=lambda pair: pair[1].last_use)
-            self.entries.pop(oldest, None)
-            self._on_drop()
-        forget = functools.partial(self.entries.pop, key, None)
-        self.entries[key] = _Entry(item, next(self._clock), [_watch(x, forget) for x in objects])
-        return item
-
-
-@dataclasses.dataclass(slots=True)
-class _Entry(Generic[_T]):
-    item: _T
-    last_use: int
-    watched: list[Any]
-
-
-def _watch(item: Any, forget: Callable[[], object]) -> Any:
-    """Calls `forget` when an object is freed. One that allows no weak reference is kept alive."""
-    try:
-        return weakref.ref(item, lambda _: forget())
-    except TypeError:
-        return item
 
 
 @dataclasses.dataclass
@@ -122,10 +78,10 @@ class Programs:
 
     def __init__(self, patience: int | None, on_drop: Callable[[], object] = lambda: None) -> None:
         self._patience, self._lock = patience, threading.RLock()
-        self._special = _Cache[Any](CAPACITY, on_drop)
-        self._families = _Cache[_Family](CAPACITY)
+        self._special = Cache[Any](CAPACITY, on_drop)
+        self._families = Cache[_Family](CAPACITY)
         # A plan may be asked for in one process only, so it must not sway a later choice.
-        self._planned = _Cache[Any](CAPACITY // 8, on_drop)
+        self._planned = Cache[Any](CAPACITY // 8, on_drop)
 
     def run(self, call: Call, maker: Maker) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
         """The flat results of a call, and what puts them into the function's own structure."""
@@ -171,7 +127,7 @@ class Programs:
             pattern = family.pattern.widened(sample)  # It makes this call the example.
             program = _generalised(maker, call, pattern)
             family.general.append(program)
-        if program is None or program.is_large_for(values) or _is_taped(program, call):
+        if program is None or not program.suits(values) or _is_taped(program, call):
             return None
         return program, values
 
@@ -181,7 +137,7 @@ def _generalised(maker: Maker, call: Call, pattern: Pattern) -> GeneralProgram |
     try:
         return maker.generalise(call, pattern)
     except Exception as error:
-        _log.info("Each size gets its own program, since %s", error, exc_info=True)
+        log.info("Each size gets its own program, since %s", error, exc_info=True)
         return None
 
 

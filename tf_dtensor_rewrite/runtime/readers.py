@@ -13,7 +13,7 @@ from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import MeshError
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 from tf_dtensor_rewrite.layouts.devices import cluster_hosts, spans_processes
-from tf_dtensor_rewrite.runtime import blocks, composites
+from tf_dtensor_rewrite.runtime import composites
 from tf_dtensor_rewrite.runtime.cluster.batches import Pipelines, batch_dim, global_batch
 from tf_dtensor_rewrite.runtime.cluster.composites import joined_composites
 from tf_dtensor_rewrite.runtime.cluster.fingerprints import fingerprint_tensors
@@ -21,7 +21,7 @@ from tf_dtensor_rewrite.runtime.cluster.parts import join_parts
 from tf_dtensor_rewrite.runtime.cluster.roll_call import cluster
 from tf_dtensor_rewrite.runtime.cluster.sources import fingerprint_dataset
 from tf_dtensor_rewrite.runtime.resharding import shard
-from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
+from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec, from_whole
 
 
 class Reader:
@@ -168,7 +168,7 @@ class Epoch:
             batch = {place: [value] for place, value in zip(dense, found)}
             joined = joined_composites(own, [specs[place] for place in ragged], pipelines)
         for place, value in zip(ragged, joined):
-            batch[place] = composites.placed(value, layouts[place], _split).components
+            batch[place] = composites.placed(value, layouts[place], from_whole).components
         return [tensor for place in range(len(specs)) for tensor in batch[place]]
 
     def _read_own(self) -> list[tf.Tensor] | None:
@@ -176,12 +176,6 @@ class Epoch:
             return tensor_leaves(next(self.batches))
         except StopIteration:
             return None
-
-
-def _split(whole: tf.Tensor, layout: Layout) -> ShardedTensor:
-    """As `shard`, for a tensor that is known to be the same in all processes."""
-    spec = TensorSpec(whole.shape, whole.dtype, layout)
-    return ShardedTensor(spec, blocks.split(whole, layout, tuple(whole.shape)))
 
 
 class _Positions(tf_private.PythonState):

@@ -131,6 +131,12 @@ class ShardedTensor(tf_private.CompositeTensor):
         return f"ShardedTensor(shape={self.shape}, dtype={self.dtype.name}, {self.layout})"
 
 
+def from_whole(whole: tf.Tensor, layout: Layout) -> ShardedTensor:
+    """As `shard`, for an eager tensor that is known to be the same in all processes."""
+    spec = TensorSpec(whole.shape, whole.dtype, layout)
+    return ShardedTensor(spec, blocks.split(whole, layout, tuple(whole.shape)))
+
+
 def from_distinct_blocks(spec: TensorSpec, distinct: Sequence[tf.Tensor | None]) -> ShardedTensor:
     """Puts `distinct_blocks` together again. A missing one, as in a gradient, is zero."""
     firsts, local = spec.layout.first_holders(), spec.layout.local_shape(tuple(spec.shape))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,8 @@ class Facts:
         """What the graph itself says. Sizes lose their granules, which are for layouts alone."""
         if value.dtype is tf.variant or value.shape is None:
             return Facts(None)
+        if value.symbol:
+            return Facts((), (Size.of(value.symbol),))
         shape = tuple(size and size + 0 for size in value.dims)
         if not holds_sizes(value.dtype, shape):
             return Facts(shape)
@@ -115,6 +117,9 @@ class Guards:
             return False
         self.sizes.update(open_steps)
         return True
+
+    def hold(self, values: Mapping[str, int]) -> bool:
+        return all(evaluate(size, values) >= 0 for size in self.sizes)
 
     def _can_assume(self, size: int | Size) -> bool:
         is_checkable = self._may_assume and isinstance(size, Size) and size.is_given
