@@ -96,6 +96,7 @@ class _Dynamic(GeneralProgram):
     def __init__(self, traced: Trace, pattern: Pattern, mesh: Mesh | None, config: Config) -> None:
         super().__init__(traced, pattern, config)
         whole = self.traced.graph
+        self._never_zero = {size for param in whole.params for size in _dense_sizes(param)}
         order_stateless_python(whole)
         varying = [value for node in whole.walk() for value in node.outputs if value.symbolic]
         program = pipeline.partition(whole, mesh, config)
@@ -104,7 +105,6 @@ class _Dynamic(GeneralProgram):
         # The executable labels its results with the example's sizes, which `run` then corrects.
         shapes = [shape and _evaluated(shape, {}) for shape in self._result_shapes]
         self._run = executable(program, traced.captures, shapes, config)
-        self._inner_sizes = {n for s in pattern.shapes for n in s[1:] if isinstance(n, Size)}
         self._block_bytes = set(map(_block_bytes, varying))
         sizes = [size for size, _ in self._block_bytes if isinstance(size, Size)]
         self._names = {symbol.name for size in sizes for symbol in size.symbols}
@@ -113,9 +113,9 @@ class _Dynamic(GeneralProgram):
     def suits(self, values: Values) -> bool:
         """No tensor that varies may be large. A size that an op decides counts as the largest.
 
-        An argument may be without rows. If it is empty otherwise, some kernels get shapes wrong.
+        Kernels have their own ways with empty tensors, so only a feature may be without values.
         """
-        if not all(evaluate(size, values) for size in self._inner_sizes):
+        if not all(evaluate(size, values) for size in self._never_zero):
             return False
         guessed = dict.fromkeys(self._names, max(values.values())) | dict(values)
         return all(evaluate(size, guessed) < LARGE_BYTES * k for size, k in self._block_bytes)
@@ -162,6 +162,12 @@ class _Padded(GeneralProgram):
         padded = [_resized(x, shape, capacities) for x, shape in zip(tensors, self._shapes)]
         results = program.run([*map(_scalar, values.values()), *padded])
         return [_resized(x, shape, values) for x, shape in zip(results, self._result_shapes)]
+
+
+def _dense_sizes(param: Value) -> list[Size]:
+    """The sizes that vary, but for the length of what may be a feature's values or indices."""
+    is_feature = param.rank == 1 or (param.rank == 2 and param.dtype is tf.int64)
+    return [size for size in param.dims[int(is_feature) :] if isinstance(size, Size)]
 
 
 def _capacities(values: Values) -> Values:
