@@ -72,7 +72,7 @@ def test_ops_on_values_keep_them_sharded_in_one_program(rows, config, make, fn):
             got = f(dr.shard(make(seed), rows))
             assert got.layout.specs[0] == "x"
             assert_same(got, fn(make(seed)))
-    assert made.counts[0] == 2 and 1 <= made.counts[1] <= 2
+    assert sum(made.counts) <= 3
     assert made.kinds == []
 
 
@@ -182,6 +182,6 @@ def test_fit_shards_ragged_batches(is_distributed):
         model.fit(dr.distribute_dataset(dataset, rows) if is_distributed else dataset, verbose=0)
     plain.fit(dataset, verbose=0)
     assert_close(model.get_weights(), plain.get_weights())
-    assert made.counts[0] == 2 and 1 <= made.counts[1] <= 2
+    assert made.counts[0] == 0 and made.counts[1] <= 2
     (values,) = [node.inputs[0] for node in made.general[-1].walk() if node.op == "OneHot"]
     assert values.layout.specs == ("data",)

@@ -99,7 +99,7 @@ class Arguments:
         """A key that is equal for calls that differ only in their sizes, and those sizes."""
         rankless = _WithoutSizes(*self.nest)
         shapes = tuple([tuple(tensor.shape) for tensor in self.tensors])
-        return rankless.key, Sample(shapes, tuple(rankless.types))
+        return rankless.key, Sample(shapes, tuple(rankless.types), frozenset(rankless.features))
 
     def rebuild(
         self, tensors: Sequence[Any], types: Sequence[Any] = ()
@@ -113,6 +113,7 @@ class _WithoutSizes(Arguments):
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.types: list[Any] = []
+        self.features: list[int] = []
         super().__init__(args, kwargs)
 
     def _read(self, items: Any, key: list[Any]) -> None:
@@ -120,12 +121,16 @@ class _WithoutSizes(Arguments):
             if _is_tensor(item):
                 tensor = item if isinstance(item, _TENSORS) else _converted(item)
                 key.append(sizeless_key(tensor))
+                self.tensors.append(tensor)
             else:
                 super()._read([item], key)
 
     def _container_type(self, item: Any) -> Any:
         if spec := _type_spec(item):
             self.types.append(spec)
+            if isinstance(spec, tf.RaggedTensorSpec | tf.SparseTensorSpec):
+                count = 1 if isinstance(spec, tf.RaggedTensorSpec) else 2
+                self.features += range(len(self.tensors), len(self.tensors) + count)
             return tf_private.with_ranks_only(self.types[-1])
         is_opaque = _has_own_type(item)
         return tf_private.trace_type(item if is_opaque else tf.nest.map_structure(type, item))

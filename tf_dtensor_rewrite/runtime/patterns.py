@@ -25,10 +25,12 @@ class Sample(NamedTuple):
     Attributes:
         shapes: That of each tensor.
         types: The TypeSpec of each composite, such as a ragged tensor.
+        features: The places of the tensors that hold a ragged or sparse one's values or indices.
     """
 
     shapes: tuple[Shape, ...]
     types: tuple[Any, ...] = ()
+    features: frozenset[int] = frozenset()
 
     @property
     def sizes(self) -> list[int]:
@@ -67,6 +69,15 @@ class Pattern:
         self.shapes = [tuple(next(sizes) for _ in shape) for shape in samples[0].shapes]
         each = zip(*(sample.types for sample in samples))
         self.types = [first.most_specific_common_supertype(others) for first, *others in each]
+
+    @staticmethod
+    def first(sample: Sample) -> Pattern:
+        """The pattern after one call. How many values a feature has is sure to vary."""
+        shapes = tuple(
+            (2 * shape[0] + 1, *shape[1:]) if place in sample.features else shape
+            for place, shape in enumerate(sample.shapes)
+        )
+        return Pattern([sample._replace(shapes=shapes), sample])
 
     def values(self, sample: Sample) -> dict[str, int] | None:
         """The value of each symbol in a sample, or None if that does not fit."""

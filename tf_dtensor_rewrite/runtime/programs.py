@@ -113,14 +113,15 @@ class Programs:
             return None
         key, sample = call.without_sizes()
         family = self._families.get(key)
-        family = family or self._families.put(key, _Family(Pattern([sample])), call.objects)
+        family = family or self._families.put(key, _Family(Pattern.first(sample)), call.objects)
         if (values := family.pattern.values(sample)) is None:
             family.pattern, family.general = family.pattern.widened(sample), []
             values = family.pattern.values(sample)
         family.count += 1
         family.recent.append(sample)
         recurs = family.recent.count(sample) >= RECURRING
-        if family.count <= self._patience or recurs or not values:
+        is_early = family.count <= self._patience and not sample.features
+        if is_early or recurs or not values:
             return None
         program = next((p for p in family.general if p and p.is_right_for(values)), None)
         if program is None and None not in family.general and len(family.general) < _MOST_GENERAL:

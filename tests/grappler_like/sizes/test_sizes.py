@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.oracle import XY, T, grad
+import tf_dtensor_rewrite as dr
+from tests.oracle import X4, XY, T, grad, layout
 from tests.varying import compare_sizes, padded_as_for_a_tpu
 
 SIZES = [(8, 5), (5, 7), (1, 3), (11, 4)]
@@ -47,6 +48,7 @@ PADDABLE = {
     "broadcast": lambda x, w, labels: x * tf.reduce_max(x, 1, keepdims=True) + w[:, 0],
     "shift": lambda x, w, labels: x[:, 1:] - x[:, :-1],
     "positions": lambda x, w, labels: x + tf.tile(w, [2, 1])[: tf.shape(x)[1], :4],
+    "einsum": lambda x, w, labels: tf.einsum("btd,bsd,de->sbte", x, x, w),
     "columns": lambda x, w, labels: tf.concat([x, x * x], -1)[..., 2:7],
     "lookup": lambda x, w, labels: tf.gather(tf.transpose(w), labels) * x,
     "convolve": lambda x, w, labels: tf.nn.conv1d(x, tf.stack([w, -w, w * w]), 1, "SAME"),
@@ -117,6 +119,17 @@ def test_a_shape_function_that_is_wrong_without_a_size_is_not_believed():
 
     made = compare_sizes(fn, lambda n: [T((4, n), "x-")], [3, 5, 6], must_generalise=False)
     assert made.counts == (3, 0)
+
+
+def test_a_batch_of_any_size_is_looked_up_in_rows_on_the_same_axis(config):
+    def placed(size):
+        return [T((9, 4), "x-"), T((size,), "x", "int32")]
+
+    def fn(table, ids):
+        return dr.relayout(tf.gather(table, ids), layout("x-", dr.Mesh(X4)))
+
+    made = compare_sizes(fn, placed, [8, 5, 1], config=config, tol=0)
+    assert made.kinds == ["all_gather", "reduce_scatter"]
 
 
 def test_the_mean_of_no_integers_is_zero():

@@ -80,7 +80,7 @@ def _sum_as_integers(b: Builder, node: Node) -> Value:
     if node.op == REDUCE_SCATTER:
         assert node.mesh is not None
         dim, count = node.attrs["_split"], node.mesh.count(abstract.axes_of(node))
-        shape = (*bits.sizes[:dim], bits.sizes[dim] // count, *bits.sizes[dim + 1 :])
+        shape = tuple(n and n // count if d == dim else n for d, n in enumerate(bits.sizes))
     total = dataclasses.replace(result, dtype=integer, shape=shape, layout=None)
     b.add(node.op, [bits, *node.inputs[1:]], node.attrs | {"T": integer}, [total])
     floats = b.Bitcast(total, type=result.dtype)
