@@ -41,6 +41,11 @@ class Factors:
     sizes: Mapping[str, int]
     varying: Mapping[str, Size] = dataclasses.field(default_factory=dict)
 
+    def at_run_time(self) -> "Factors":
+        """The same without typical sizes, which must not find their way into a program."""
+        sizes: dict[str, Any] = {**self.sizes, **self.varying}
+        return dataclasses.replace(self, sizes=sizes) if self.varying else self
+
     @functools.cached_property
     def compounds(self) -> list[str]:
         """The dimensions that have several factors."""

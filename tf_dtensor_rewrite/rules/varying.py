@@ -13,10 +13,10 @@ from tf_dtensor_rewrite.layouts.sizes import Size, granules
 from tf_dtensor_rewrite.rules.notation import Factors
 
 _ANY_FACTOR = frozenset(
-    """LookupTableFindV2 Shape Size Reshape Squeeze EnsureShape Mean Sum EuclideanNorm Softmax LogSoftmax
+    """Shape Size Reshape Squeeze EnsureShape Mean Sum EuclideanNorm Softmax LogSoftmax
     SoftmaxCrossEntropyWithLogits RandomUniform RandomUniformInt RandomStandardNormal
     TruncatedNormal FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 FusedBatchNormGrad
-    FusedBatchNormGradV2 FusedBatchNormGradV3""".split()
+    FusedBatchNormGradV2 FusedBatchNormGradV3 LookupTableFindV2""".split()
 )
 
 _OPERAND_FACTORS = frozenset(

@@ -57,9 +57,9 @@ def _packer(item: Any, places: Iterator[int], by_row: bool) -> Callable[[Sequenc
 
     def pack(values: Sequence[Any]) -> Any:
         leaves = [part(values) for part in parts]
-        if spec and all(isinstance(leaf, ShardedTensor) for leaf in leaves):
-            if any(leaf.layout.axes for leaf in leaves):
-                return ShardedComposite(spec, leaves)
+        is_on_mesh = spec and all(isinstance(leaf, ShardedTensor) for leaf in leaves)
+        if is_on_mesh and any(leaf.layout.axes for leaf in leaves):
+            return ShardedComposite(spec, leaves)
         if needs_plain_leaves:  # A ragged or a sparse tensor can be made only of ordinary ones.
             leaves = list(map(tf.convert_to_tensor, leaves))
         return tf.nest.pack_sequence_as(item, leaves, expand_composites=is_composite(item))

@@ -85,10 +85,11 @@ class Programs:
 
     def run(self, call: Call, maker: Maker) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
         """The flat results of a call, and what puts them into the function's own structure."""
-        if (found := self._special.get(call.key)) is None:
+        found: Any = self._special.get(call.key)
+        if found is None:
             with self._lock:
                 general = self._general(call, maker)
-                found = general or self._special.get(call.key) or self._specialised(call, maker)
+                found = None if general else self._specialised(call, maker)
             if general:
                 program, values = general
                 return program.run(values, call.tensors), program.traced.pack
@@ -103,6 +104,8 @@ class Programs:
             return found or self._planned.put(call.key, maker.specialise(call), call.objects)
 
     def _specialised(self, call: Call, maker: Maker) -> Any:
+        if made_meanwhile := self._special.get(call.key):
+            return made_meanwhile
         planned = self._planned.entries.pop(call.key, None)
         found = planned.item if planned else maker.specialise(call)
         return self._special.put(call.key, found, call.objects)

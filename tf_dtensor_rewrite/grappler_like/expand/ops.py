@@ -40,19 +40,8 @@ def expand_divided(b: Builder, step: Divided, inputs: Sequence[Value]) -> list[V
                 inputs, step.operands, assignment.operands, node.inputs
             )
         ]
-        # A typical size is for the planner. It must not find its way into the program.
-        factors = dataclasses.replace(
-            step.factors, sizes={**step.factors.sizes, **step.factors.varying}
-        )
-        site = Site(
-            b,
-            node,
-            rule,
-            factors if step.factors.varying else step.factors,
-            blocks,
-            assignment.results,
-            assignment.axes,
-        )
+        factors = step.factors.at_run_time()
+        site = Site(b, node, rule, factors, blocks, assignment.results, assignment.axes)
         outputs = build(rule.lower or run_on_blocks, site)
     else:
         outputs = _clone(b, node, inputs).outputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -107,11 +108,11 @@ class Guards:
         self._may_assume = may_assume
         self.sizes: set[Size] = set()
 
-    def ordered(self, *sizes: int | Size | None) -> bool:
+    def ordered(self, *sizes: Any) -> bool:
         """Whether no size is less than the one before: for sure, or from now on by assumption."""
         if None in sizes:
             return False
-        steps = [high - low for low, high in zip(sizes, sizes[1:])]  # type: ignore[operator]
+        steps = [high - low for low, high in itertools.pairwise(sizes)]
         open_steps = [step for step in steps if not is_never_negative(step)]
         if not all(map(self._can_assume, open_steps)):
             return False

@@ -88,7 +88,7 @@ class _Rewriter:
             )
 
     def _choose_granules(self, before: Shape, after: Shape) -> None:
-        """A size that first appears as the merger of some dimensions keeps the first one's blocks."""
+        """A size that first appears as a merger of dimensions keeps the first one's blocks."""
         before = tuple(size for size in before if size != 1)
         for start, size in _by_running_product(after).items():
             major = _by_running_product(before).get(start)

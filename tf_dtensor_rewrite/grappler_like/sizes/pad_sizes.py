@@ -1,6 +1,6 @@
 """Pads every size that varies to a fixed one, for devices that need static shapes.
 
-    y = Sum(Exp(x: [n0, 8]), 0)      ->      y = Sum(SelectV2(Range(16) < n0, Exp(x: [16, 8]), 0), 0)
+    y = Sum(Exp(x: [n0, 8]), 0)    ->    y = Sum(SelectV2(Range(16) < n0, Exp(x: [16, 8]), 0), 0)
 
 As in a block, padding is arbitrary, and is masked by whatever could see it. An op's rule tells what
 that takes: a factor that could be sharded unevenly can be padded too. The other ops that can be

@@ -14,7 +14,6 @@ from tf_dtensor_rewrite.grappler_like.lower.span_processes import all_hosts
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.runtime import blocks, composites
 from tf_dtensor_rewrite.runtime.cluster.batches import Pipelines
-
 from tf_dtensor_rewrite.runtime.cluster.roll_call import cluster
 from tf_dtensor_rewrite.runtime.resharding import shard
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
