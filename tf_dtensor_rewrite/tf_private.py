@@ -177,6 +177,40 @@ def forget_dead_traces(function: Any) -> None:
             cache.delete(signature, scope)
 
 
+def forget_traces(function: Any) -> None:
+    """Empties the cache of a tf.function, which has no bound of its own."""
+    function._function_cache.clear()
+
+
+def reduces_retracing(function: Any) -> bool:
+    return bool(getattr(function, "_reduce_retracing", False))
+
+
+def has_fixed_traces(function: Any) -> bool:
+    """Whether it is a concrete function or a loaded one, which cannot be traced again."""
+    is_concrete = isinstance(function, tf.types.experimental.ConcreteFunction)
+    return is_concrete or hasattr(function, "concrete_functions")
+
+
+def component_specs(spec: tf.TypeSpec) -> list[tf.TypeSpec]:
+    """The types of a composite's parts, which may be composites themselves."""
+    return list(tf.nest.flatten(spec._component_specs))
+
+
+def components(spec: tf.TypeSpec, value: Any) -> list[Any]:
+    return list(tf.nest.flatten(spec._to_components(value)))
+
+
+def with_any_rows(spec: tf.TypeSpec) -> tf.TypeSpec:
+    """The type of a batch, without its size."""
+    return spec._unbatch()._batch(None) if hasattr(spec, "_unbatch") else with_ranks_only(spec)
+
+
+def with_ranks_only(spec: tf.TypeSpec) -> tf.TypeSpec:
+    """A type without its sizes."""
+    return spec._with_tensor_ranks_only()
+
+
 class SaveableAsPlain(polymorphic_function.Function):
     """A callable that tf.saved_model.save takes for the tf.function `self.saved_function()`.
 

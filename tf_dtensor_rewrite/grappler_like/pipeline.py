@@ -48,6 +48,7 @@ from tf_dtensor_rewrite.grappler_like.simplify.fold_constants import fold_consta
 from tf_dtensor_rewrite.grappler_like.simplify.forward_variables import forward_variables
 from tf_dtensor_rewrite.grappler_like.simplify.hoist_invariants import hoist_invariants
 from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import inline_calls
+from tf_dtensor_rewrite.grappler_like.simplify.match_sizes import match_sizes
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 from tf_dtensor_rewrite.grappler_like.simplify.simplify_arithmetic import simplify_arithmetic
 from tf_dtensor_rewrite.grappler_like.simplify.unflatten_matmuls import unflatten_matmuls
@@ -65,6 +66,7 @@ PASSES: dict[str, Pass] = {
     "verify_layouts": lambda graph, job: verify_layouts(graph, job.config.uneven),
     "verify_collectives": lambda graph, job: verify_collectives(graph),
     "inline_calls": lambda graph, job: inline_calls(graph),
+    "match_sizes": lambda graph, job: match_sizes(graph),
     "fold_constants": lambda graph, job: fold_constants(graph),
     "count_bags": lambda graph, job: count_bags(graph),
     "unflatten_matmuls": lambda graph, job: unflatten_matmuls(graph),
@@ -118,7 +120,15 @@ PASSES: dict[str, Pass] = {
 
 VERIFY = ("verify_layouts", "verify_collectives")
 # These need no layouts, so that one simplified graph can be partitioned in many ways.
-SIMPLIFY = ("inline_calls", "fold_constants", "count_bags", "unflatten_matmuls", "slices", "prune")
+SIMPLIFY = (
+    "inline_calls",
+    "match_sizes",
+    "fold_constants",
+    "count_bags",
+    "unflatten_matmuls",
+    "slices",
+    "prune",
+)
 # These simplify further, knowing which variables are sharded, and put each op on a mesh.
 PREPARE = (
     *VERIFY,

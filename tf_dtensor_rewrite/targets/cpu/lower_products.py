@@ -4,9 +4,11 @@
     MatMul(large, small, transpose_a)     ->      Transpose(MatMul(small, large, transpose_a))
 
 The kernel of Einsum does the same in each call, but cannot choose the order or the library.
+Where sizes vary, the product is Eigen's: oneDNN would compile and keep a kernel for each size.
 Reshapes that end up one after another become one.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -37,7 +39,7 @@ def lower_products(graph: Graph) -> Graph:
         is_transposed = bool(rows and columns) and x.term == batch + columns + rows
         dims = (*batch, columns, rows) if is_transposed else (*batch, rows, columns)
         if (x, dims) not in views:
-            views[x, dims] = b.view(_ordered(b, x, "".join(dims)), _sizes(x, dims))
+            views[x, dims] = _grouped(b, _ordered(b, x, "".join(dims)), dims, [x])
         return views[x, dims], is_transposed
 
     def visit(b: Builder, node: Node) -> list[Value] | None:
@@ -53,13 +55,16 @@ def lower_products(graph: Graph) -> Graph:
         inner = _without(left.term, result.term)
         x, flip_x = matrices(b, left, batch, rows, inner)
         y, flip_y = matrices(b, right, batch, inner, columns)
-        if batch:
+        if not (x.is_static and y.is_static):
+            product = b.BatchMatMulV3(x, y, adj_x=flip_x, adj_y=flip_y, Tout=x.dtype)
+        elif batch:
             product = b.BatchMatMulV2(x, y, adj_x=flip_x, adj_y=flip_y)
         else:
             product = b.MatMul(x, y, transpose_a=flip_x, transpose_b=flip_y)
         term = batch + rows + columns
-        output = _ordered(b, _Operand(b.reshape(product, _sizes(result, term)), term), result.term)
-        output.layout = node.output.layout
+        known = [left, right, _Operand(product, batch)]  # Only a batch may have been broadcast.
+        output = _ordered(b, _Operand(_grouped(b, product, term, known), term), result.term)
+        output.shape, output.layout = node.output.shape, node.output.layout
         return [output]
 
     for node in graph.nodes:
@@ -80,8 +85,9 @@ def _operands(node: Node) -> list[_Operand] | None:
     None if a dimension is broadcast, is repeated, or is summed in one operand only.
     """
     values = [*node.inputs, node.output]
-    is_plain = len(values) == 3 and is_float32_on_cpu(node) and node.has_fixed_sizes
-    if not is_plain or not (found := rule_for(node)):
+    is_plain = len(values) == 3 and is_float32_on_cpu(node)
+    is_open = node.op != "MatMul" and not any(0 in value.sizes for value in values)
+    if not (is_plain and (node.has_fixed_sizes or is_open)) or not (found := rule_for(node)):
         return None
     terms = ["".join(term) for term in (*found[1].operands, *found[1].results)]
     is_product = all(
@@ -99,10 +105,22 @@ def _is_better_swapped(left: _Operand, right: _Operand, result: _Operand) -> boo
     return is_transposed and left.value.size >= max(_LARGE_OPERAND, 4 * others)
 
 
-def _sizes(x: _Operand, dims: Iterable[str]) -> list[int]:
-    """The size of each group of letters, when that group is merged into one dimension."""
-    sizes = dict(zip(x.term, x.value.sizes))
-    return [math.prod(sizes[letter] for letter in dim) for dim in dims]
+def _grouped(b: Builder, x: Value, dims: Iterable[str], known: list[_Operand]) -> Value:
+    """A tensor with a dimension for each group of letters, whose sizes are those in `known`."""
+    if all(each.value.is_static for each in known):
+        sizes = {f: n for each in known for f, n in zip(each.term, each.value.sizes)}
+        return b.view(x, [math.prod(sizes[letter] for letter in dim) for dim in dims])
+    scalars = {
+        letter: measured if size is None else b.const(size)
+        for value, term in known
+        for letter, size, measured in zip(
+            term, value.sizes, b.Unpack(b.Shape(value), num=value.rank)
+        )
+    }
+    groups = [[scalars[letter] for letter in dim] or [b.const(1)] for dim in dims]
+    return b.Reshape(
+        x, b.Pack([functools.reduce(b.Mul, group) for group in groups]) if groups else []
+    )
 
 
 def _ordered(b: Builder, x: _Operand, term: str) -> Value:
