@@ -120,3 +120,11 @@ def test_batch_norm_communicates_only_sums_for_each_channel(data_format):
     program = compare(with_gradients(normalise), *inputs, config=PLAIN, tol=1e-3)
     assert set(kinds(program)) == {"all_reduce"}
     assert program.bytes_per_device <= 4 * 1.5 * 3 * 4
+
+
+@pytest.mark.parametrize("spec", ["-x--", "--x-"])
+def test_a_dilation_whose_window_steps_over_the_image_gives_the_unsharded_gradient(spec):
+    def dilate(x, w):
+        return tf.nn.dilation2d(x, w, [1, 2, 1, 1], "SAME", "NHWC", [1, 1, 2, 1])
+
+    compare(with_gradients(dilate), T((3, 9, 1, 5), spec), T((3, 2, 5)))

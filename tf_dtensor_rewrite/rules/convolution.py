@@ -74,6 +74,10 @@ def _windowed(node: Node, operands: str, result: str) -> Rule | None:
         for dim, entry, width in zip(spatial, entries, widths)
         if all(shapes[role][d] for role in "xy" for d in spatial)
     }
+    if node.op.startswith("Dilation") and any(
+        attrs["rates"][d] > w.size for d, w in windows.items()
+    ):
+        windows = {}  # A window may step over the whole image. Its gradient then goes to an edge.
     channels = _channels(node.op, shapes["x"][channel], shapes.get("w", ()))
     # Width, height and depth are w, h and d. The batch is n, and then capitals if it has more.
     names = dict(zip(spatial[::-1], "whd" if windows else "___"))
