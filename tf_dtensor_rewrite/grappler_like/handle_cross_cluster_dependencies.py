@@ -57,34 +57,18 @@ def _send_whole_tensors(graph: Graph) -> Graph:
 
 
 def _separate(graph: Graph, whole_tensors: bool) -> Graph:
-    brought: dict[tuple[Value, Mesh], Value] = {}
-    maybe_unused: set[Node] = set()
-    batch_axes: dict[tuple[Mesh, Shape], Axes] = {}  # By a handover's mesh and first dimension.
-
-    def layout_on(mesh: Mesh, value: Value) -> Layout:
-        layout, axes = Layout.replicated(mesh, value.rank), batch_axes.get((mesh, value.sizes[:1]))
-        return layout.with_dim(0, axes) if axes else layout
-
-    def bring(b: Builder, value: Value, layout: Layout) -> Value:
-        if constant := _constant_behind(value):
-            maybe_unused.update(constant)
-            return _clone(b, constant, layout)
-        _check_shape_is_known(b, value)
-        copy = dataclasses.replace(value, layout=layout, const=None)
-        return b.add("Relayout", [value], {"T": value.dtype, "layout": layout}, [copy]).output
+    courier = _Courier()
 
     def visit(b: Builder, node: Node) -> Sequence[Value] | None:
         assert node.mesh is not None
         for region in node.regions:
             _separate(region, whole_tensors)
-        if is_handover(node):
-            batch_axes[node.mesh, node.output.sizes[:1]] = _target_layout(node).dims[0]
         if node.op == "IdentityN" and len(set(map(_mesh_of, node.inputs))) > 1:
             ports = [_port_apart(b, value) for value in node.inputs]  # As tf.custom_gradient makes.
-            maybe_unused.update(b.nodes[-len(ports) :])
+            courier.maybe_unused.update(b.nodes[-len(ports) :])
             return ports
         if _is_copy(node) and _constant_behind(node.inputs[0]):
-            node.inputs[0] = bring(b, node.inputs[0], _target_layout(node))
+            node.inputs[0] = courier.bring(b, node.inputs[0], _target_layout(node))
             if whole_tensors:  # Otherwise the annotation stays, to pin the layout.
                 b.nodes[-1].name = node.name
                 return node.inputs[:1]
@@ -93,12 +77,64 @@ def _separate(graph: Graph, whole_tensors: bool) -> Graph:
         elif node.op not in ANNOTATIONS and not node.regions:
             for index, value in enumerate(node.inputs):  # A free or small value may cross.
                 if _mesh_of(value) not in (None, node.mesh) and not value.is_handle:
-                    if (key := (value, node.mesh)) not in brought:
-                        brought[key] = bring(b, value, layout_on(node.mesh, value))
-                    node.inputs[index] = brought[key]
+                    node.inputs[index] = courier.fetch(b, value, node.mesh)
+        courier.note(node)
         return None
 
-    return _remove_unused(rewrite_nodes(graph, visit, regions=False), maybe_unused)
+    return _remove_unused(rewrite_nodes(graph, visit, regions=False), courier.maybe_unused)
+
+
+class _Courier:
+    """Gets values to the meshes that read them without a copy, each to each mesh once.
+
+    Attributes:
+        maybe_unused: Constants that have been cloned.
+    """
+
+    def __init__(self) -> None:
+        self.maybe_unused: set[Node] = set()
+        self._fetched: dict[tuple[Value, Mesh], Value] = {}
+        self._from_constants: set[Value] = set()
+        self._batch_axes: dict[tuple[Mesh | None, Shape], Axes] = {}
+
+    def note(self, node: Node) -> None:
+        """Is shown each op in turn."""
+        if is_handover(node):
+            self._batch_axes[node.mesh, node.output.sizes[:1]] = _target_layout(node).dims[0]
+        is_plain = not (node.regions or node.controls or node.op in ANNOTATIONS or effect(node))
+        if is_plain and all(v in self._from_constants and not v.is_handle for v in node.inputs):
+            self._from_constants.update(node.outputs)
+
+    def bring(self, b: Builder, value: Value, layout: Layout) -> Value:
+        if constant := _constant_behind(value):
+            self.maybe_unused.update(constant)
+            return _clone(b, constant, layout)
+        _check_shape_is_known(b, value)
+        copy = dataclasses.replace(value, layout=layout, const=None)
+        return b.add("Relayout", [value], {"T": value.dtype, "layout": layout}, [copy]).output
+
+    def fetch(self, b: Builder, value: Value, mesh: Mesh) -> Value:
+        """What follows from constants alone, such as a causal mask, is made again, not sent."""
+        fetched, stack = self._fetched, [value]
+        while stack:
+            maker = (wanted := stack.pop()).node
+            if (wanted, mesh) in fetched:
+                continue
+            if maker is None or not maker.inputs or wanted not in self._from_constants:
+                fetched[wanted, mesh] = self.bring(b, wanted, self._layout(wanted, mesh))
+            elif missing := [v for v in maker.inputs if (v, mesh) not in fetched]:
+                stack += [wanted, *missing]
+            else:
+                made = [dataclasses.replace(v, layout=self._layout(v, mesh)) for v in maker.outputs]
+                b.add(maker.op, [fetched[v, mesh] for v in maker.inputs], maker.attrs, made)
+                fetched.update(((old, mesh), new) for old, new in zip(maker.outputs, made))
+        return fetched[value, mesh]
+
+    def _layout(self, value: Value, mesh: Mesh) -> Layout:
+        """Replicated, unless the value has the rows of a batch that was handed over in blocks."""
+        layout = Layout.replicated(mesh, value.rank)
+        axes = self._batch_axes.get((mesh, value.sizes[:1]))
+        return layout.with_dim(0, axes) if axes and value not in self._from_constants else layout
 
 
 def _port_apart(b: Builder, value: Value) -> Value:

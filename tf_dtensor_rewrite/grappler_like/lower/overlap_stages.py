@@ -14,7 +14,9 @@ is delayed by the difference of their offsets.
 TensorFlow runs several trips of a loop at once, as far as their operands allow, so the stages do
 not move in step. What keeps a stage's own tasks in order, and so bounds its memory and gives its
 collectives one order, is a token: each task's predicate waits for the token of the task before.
-Each transfer has a token of its own, so that a stage goes on while its results travel.
+Each transfer has a token of its own, so that a stage goes on while its results travel. But a
+process with a single thread would not start a transfer before its tasks have run out, so there the
+stage waits for it.
 """
 
 import collections
@@ -23,6 +25,7 @@ from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.cost.pipelines.schedules import Pipeline
 from tf_dtensor_rewrite.cost.pipelines.tasks import Task, is_pipeline, is_transfer
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
@@ -84,6 +87,8 @@ class _Ticks:
                 copies = [n for n in tasks.nodes[target] if _is_copy_of(n, parcel)]
                 arriving = parcels([node.output for node in copies])
                 arrived = self._guard(parcel, task, copies, [(parcel, optional)], arriving)
+                if tf_private.pool_size() == 1:
+                    self._hold_up(task.mesh, self.tokens[parcel][1])
                 inboxes[target] += [(each, trips.pass_on(held, lag)) for each, held in arrived]
         for port, value in (*zip(ports, self.carried.values()), *self.tokens.values()):
             trips.set_next(port, value)
@@ -128,6 +133,10 @@ class _Ticks:
         self.tokens[queue] = first, self._after(b, outputs[0], [branch])
         self.carried.update(zip((self.updates[total] for total in totals), outputs[1:]))
         return list(zip(made, outputs[1 + len(totals) :]))
+
+    def _hold_up(self, queue: Hashable, until: Value) -> None:
+        first, token = self.tokens[queue]
+        self.tokens[queue] = first, self._after(self.b, token, [until.node])
 
     def _index(self, task: Task, mesh: Mesh) -> Value:
         """The micro-batch that a task takes in this tick, or -1."""
