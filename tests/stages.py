@@ -1,9 +1,11 @@
 """Models whose layers lie on several meshes, and their comparison with plain TensorFlow."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
+from tests.oracle import T, assert_holds
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble")
 
@@ -40,10 +42,8 @@ def training(loss_of, weights):
     return step
 
 
-def check_training(loss_of, path, config, batch=16, specs=(None, None), assert_holds=None):
+def check_training(loss_of, path, config, batch=16, specs=(None, None), assert_holds=assert_holds):
     """Trains a square weight on each mesh of the path for two steps. Returns the plan."""
-    if assert_holds is None:
-        from tests.oracle import assert_holds
     rng = np.random.default_rng(0)
     values = rng.normal(0, 0.5, (len(path), 6, 6)).astype("float32")
     plain = list(map(tf.Variable, values))
@@ -55,6 +55,26 @@ def check_training(loss_of, path, config, batch=16, specs=(None, None), assert_h
     for got, want in zip(placed, plain):
         assert_holds(got, want)
     return sharded.lower(dr.shard(x, rows(path[0])))
+
+
+def check_failure(path, failing, config, assert_holds=assert_holds):
+    """One micro-batch has a bad index on one stage. No weight changes, and the next call works."""
+    w = T((6, 6)).array() / 4
+    weights = [dr.Variable(w, dr.Layout(["x", None], mesh)) for mesh in path]
+
+    def loss(ids, *weights):
+        total = tf.ones([16, 6])
+        for stage, (mesh, weight) in enumerate(zip(path, weights)):
+            own = dr.copy_to_mesh(ids if stage == failing else ids % 6, rows(mesh, 1))
+            total = dr.copy_to_mesh(total, rows(mesh)) @ weight + tf.gather(weight, own)
+        return tf.reduce_mean(tf.tanh(total))
+
+    step, ids = dr.function(training(loss, weights), config=config), np.arange(16) % 6
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        step(dr.shard(ids + 9 * (np.arange(16) == 10), rows(path[0], 1)))
+    for weight in weights:
+        assert_holds(weight, w, 0)
+    assert_holds(step(dr.shard(ids, rows(path[0], 1))), tf.function(loss)(ids, *[w] * len(path)))
 
 
 def plan(path, config, batch=64, width=256):

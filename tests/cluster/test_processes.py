@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tf_dtensor_rewrite as dr
-from tests.cluster import data_checks  # noqa: F401 (It adds to CHECKS.)
+from tests.cluster import data_checks, pipeline_checks  # noqa: F401 (They add to CHECKS.)
 from tests.cluster.checks import CHECKS
 from tests.cluster.launch import launch
 from tests.cluster.training import STEPS, train

@@ -14,7 +14,7 @@ import traceback
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
-from tests.cluster import data_checks  # noqa: F401 (It adds to CHECKS.)
+from tests.cluster import data_checks, pipeline_checks  # noqa: F401 (They add to CHECKS.)
 from tests.cluster.checks import CHECKS, process
 from tests.cluster.training import train
 from tests.oracle import XY, layout

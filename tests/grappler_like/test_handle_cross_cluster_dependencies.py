@@ -1,4 +1,4 @@
-"""The pass run alone. Copies in partitioned functions are in runtime/test_resharding.py."""
+"""The pass run alone, and what crosses without a copy. For copies, see runtime/test_resharding."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,8 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.graph_defs import Handwritten, named, of_type, op_counts, run, text, traced
-from tests.oracle import layout
+from tests.oracle import T, assert_holds, layout
+from tests.stages import meshes, rows
 
 A = dr.Mesh({"x": 2}, ["CPU:0", "CPU:1"], name="a")
 B = dr.Mesh({"y": 3}, ["CPU:2", "CPU:3", "CPU:4"], name="b")
@@ -187,3 +188,29 @@ def test_a_copy_of_unknown_shape_is_refused(shape):
     g.float_op("y", "CopyToMesh", "h", mesh=B)
     with pytest.raises(dr.UnsupportedError, match=r"CopyToMesh 'y'.*unknown shape"):
         handled(g.graph_def)
+
+
+def test_small_values_cross_by_themselves(config):
+    first, second = meshes(2)
+
+    def step(x):
+        y = dr.copy_to_mesh(tf.tanh(x), rows(second))
+        (x, y), norm = tf.clip_by_global_norm([x, y], 0.5)
+        return x, y * tf.fill(y.shape, norm)
+
+    x = T((6, 6)).array()
+    got = dr.function(step, config=config)(dr.shard(x, rows(first)))
+    assert [value.layout.mesh for value in got] == [first, second]
+    for pair in zip(got, tf.function(step)(x)):
+        assert_holds(*pair)
+
+
+def test_what_follows_from_constants_is_made_on_each_mesh():
+    first, second = meshes(2)
+
+    def step(x):
+        mask = tf.linalg.band_part(tf.ones([256, 256]), -1, 0)
+        return dr.copy_to_mesh(x @ mask, rows(second)) @ mask
+
+    program = dr.function(step).lower(dr.TensorSpec([2, 256], tf.float32, rows(first)))
+    assert [collective.shape for collective in program.collectives] == [(1, 256)]

@@ -2,11 +2,12 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
-from tests.oracle import XY, T, compare
+from tests.oracle import XY, T, assert_holds, compare
 from tf_dtensor_rewrite.graph.ir import LOOPS
 
 FOUR = dr.Config(microbatches=4)
@@ -90,6 +91,53 @@ def test_dropout_and_a_lookup_on_merged_rows(rows):
 
     inputs = T((rows, 6), "x-", "int32"), *[T((8, 8), s, variable=True) for s in ("--", "-y")]
     assert len(loops(compare(training(loss), *inputs, mesh=XY, config=FOUR))) == 1
+
+
+def test_unseeded_dropout_is_drawn_for_each_microbatch_and_kept_for_its_gradient():
+    @dr.function(config=FOUR)
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.nn.dropout(x @ tf.eye(64), 0.5)
+        return y, tape.gradient(y, x)
+
+    x = T((16, 64), "x-", value=1.0).sharded(dr.Mesh({"x": 2}))
+    y, gradient = (value.numpy() for value in step(x))
+    assert (y == gradient).all()
+    assert len({row.tobytes() for row in (*y, *step(x)[0].numpy())}) == 32
+    (loop,) = loops(step.lower(x))
+    assert any("RandomUniform" in node.op for node in loop.regions[1].nodes)
+
+
+def test_a_tape_around_the_call_gets_the_gradient_of_the_whole_batch():
+    inputs, mesh = mlp(), dr.Mesh({"x": 4})
+
+    def gradients(fn, args):
+        with tf.GradientTape() as tape:
+            loss = fn(*args)
+        return tape.gradient(loss, args[1:])
+
+    def mean(*args):
+        return tf.reduce_mean(errors(*args))
+
+    got = gradients(dr.function(mean, config=FOUR), [each.sharded(mesh) for each in inputs])
+    for pair in zip(got, gradients(mean, [each.plain() for each in inputs])):
+        np.testing.assert_allclose(*pair, 1e-4, 1e-4)
+
+
+def test_a_loop_over_a_distributed_dataset_has_parts_without_a_batch():
+    mesh, (x, w1, w2) = dr.Mesh({"x": 4}), mlp()
+    dataset = tf.data.Dataset.from_tensor_slices(x.array()).batch(16)
+
+    def total(batches, w1, w2):
+        found = tf.constant(0.0)
+        for batch in batches:
+            found += tf.reduce_mean(errors(batch, w1, w2))
+        return found / 2
+
+    batches = dr.distribute_dataset(dataset, dr.Layout(["x", None], mesh))
+    got = dr.function(total, config=FOUR)(batches, w1.sharded(mesh), w2.sharded(mesh))
+    assert_holds(got, total(dataset, w1.plain(), w2.plain()))
 
 
 def test_results_keep_their_rows_and_other_reductions_combine():

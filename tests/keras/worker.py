@@ -29,6 +29,10 @@ model.save_weights(path)
 (loaded := mlp()).load_weights(path)
 assert_close(loaded.get_weights(), plain.get_weights())
 
+# Each process is a stage of a pipeline.
+stages, config = dr.keras.Parallel(stages="model"), dr.Config(microbatches=3)
+assert_same_use(twins(mlp, stages, ACROSS, config=config), use)
+
 # Where the processes differ, the leader's initial values and dropout count.
 keras.utils.set_random_seed(process)
 with dr.keras.scope(dr.Mesh(ACROSS), MEGATRON, batch_axis="data"):

@@ -5,6 +5,7 @@ loop, or a model built around a distributed one. So the hooks are on the classes
 straight through unless sharded weights are involved.
 """
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -88,7 +89,10 @@ def _enter_name_scope(original: Method, scope: Any) -> Any:
 def _add_slot(
     original: Method, optimizer: keras.Optimizer, reference_variable: Any, *args: Any, **kwargs: Any
 ) -> keras.Variable:
-    with setting(_slot_layout, weights.layout_of(reference_variable)):
+    layout = weights.layout_of(reference_variable)
+    # A stock step is not traced again for its new variables, so its trace need not hear of them.
+    unnoticed = tf.init_scope if layout and _is_stock_step.get() else contextlib.nullcontext
+    with setting(_slot_layout, layout), unnoticed():
         return original(optimizer, reference_variable, *args, **kwargs)
 
 

@@ -116,13 +116,18 @@ def initialize(variable: keras.Variable, source: Any, layout: Layout) -> None:
 
 
 def _initial_value(initializer: Any, shape: Shape, dtype: str, layout: Layout) -> Any:
-    """Keras's own initializers are traced once for each shape, not once for each variable."""
+    """Keras's own initializers are traced once for each shape, not once for each variable.
+
+    On an abstract mesh, where a variable has only a type, they are not traced at all.
+    """
     kind: Any = type(initializer)
     is_builtin = kind.__module__.startswith("keras.")
+    if is_builtin and not layout.mesh.devices:
+        return tf.TensorSpec(shape, dtype)
     settings = initializer.get_config() if is_builtin else {}
     seed = getattr(initializer, "seed", 0)
     is_simple = all(isinstance(v, int | float | str | None) for v in (seed, *settings.values()))
-    if not (is_builtin and is_simple and layout.mesh.devices):
+    if not (is_builtin and is_simple):
         return lambda: initializer(shape, dtype=dtype)
     if "seed" in settings:
         settings["seed"] = 0  # The real one is an argument of the function.

@@ -65,7 +65,8 @@ class TapedCall:
         inputs = graph.params[: len(params)] + graph.params[len(params) + len(seeds) :]
         _pin_results(graph, [v for _, v in results] + [inputs[index] for index in self._sources])
         shapes = [value.shape for value in graph.results]
-        job = pipeline.Job(config, mesh)
+        # A loop over micro-batches would run the two passes together, and could not be cut.
+        job = pipeline.Job(dataclasses.replace(config, microbatches=1), mesh)
         program = pipeline.run(graph, _PASSES, job)
         halves = _split(program, program.params[len(params) :][: len(seeds)], len(results))
         forward, backward = (pipeline.run(half, pipeline.SCHEDULE, job) for half in halves)

@@ -8,7 +8,8 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import T, assert_holds
-from tests.stages import SCHEDULES, chain, check_training, meshes, plan, rows, training
+from tests.stages import SCHEDULES, chain, check_failure, check_training, meshes, plan, rows
+from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.cost.pipelines.tasks import is_pipeline
 
 pytestmark = pytest.mark.timeout(120)
@@ -86,24 +87,7 @@ def test_a_forward_pass_alone_is_a_pipeline(config):
 
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_failure_in_one_stage_ends_the_call_and_changes_nothing(failing, config):
-    path, w = meshes(2), T((6, 6)).array()
-    weights = [dr.Variable(w, dr.Layout(["x", None], mesh)) for mesh in path]
-
-    def loss(ids, *weights):
-        total = tf.ones([16, 6])
-        for stage, (mesh, weight) in enumerate(zip(path, weights)):
-            own = dr.copy_to_mesh(ids if stage == failing else ids % 6, rows(mesh, 1))
-            total = dr.copy_to_mesh(total, rows(mesh)) @ weight + tf.gather(weight, own)
-        return tf.reduce_mean(tf.tanh(total))
-
-    step = dr.function(training(loss, weights), config=dataclasses.replace(config, microbatches=4))
-    ids = np.arange(16) % 6
-    with pytest.raises(tf.errors.InvalidArgumentError):
-        step(dr.shard(ids + 9 * (np.arange(16) == 10), rows(path[0], 1)))
-    for weight in weights:
-        assert_holds(weight, w, 0)
-    want = tf.function(loss)(ids, w, w)
-    assert_holds(step(dr.shard(ids, rows(path[0], 1))), want)
+    check_failure(meshes(2), failing, dataclasses.replace(config, microbatches=4))
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -113,3 +97,21 @@ def test_the_graph_does_not_grow_with_the_number_of_microbatches(schedule):
         return len(graph.node) + sum(len(function.node_def) for function in graph.library.function)
 
     assert size(32) == size(4)
+
+
+def test_a_stage_with_a_single_thread_waits_for_its_transfers(monkeypatch, config):
+    monkeypatch.setattr(tf_private, "pool_size", lambda: 1)
+    path = meshes(3)
+    check_training(chain(path), path, dataclasses.replace(config, microbatches=4))
+
+
+def test_a_memory_limit_recomputes_within_the_stages():
+    path = [mesh for mesh in meshes(2) for _ in range(8)]
+    config = dr.Config(microbatches=4, schedule="1f1b")
+    free = check_training(chain(path), path, config, batch=4096)
+    limit = 0.85 * free.peak_bytes_per_device
+    program = check_training(
+        chain(path), path, dataclasses.replace(config, memory_limit=limit), 4096
+    )
+    assert program.recomputed
+    assert program.peak_bytes_per_device <= limit

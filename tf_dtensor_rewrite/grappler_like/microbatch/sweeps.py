@@ -32,6 +32,10 @@ _NO_BATCH = (
 )
 
 
+class NoBatchError(UnsupportedError):
+    """There is nothing to split into micro-batches."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Sweep:
     """The ops of one loop over the micro-batches.
@@ -59,7 +63,7 @@ def find_batch(graph: Graph) -> Factor:
     work = [sum(map(flops, factor.letters)) for factor in factors]
     likely = [f for f, own in zip(factors, work) if f.letters and 2 * own >= max(work)]
     if not likely:
-        raise UnsupportedError(_NO_BATCH)
+        raise NoBatchError(_NO_BATCH)
     if len(likely) == 1:
         return likely[0]
     return min(likely, key=lambda factor: _Levels(graph, factor, set()).count)
@@ -84,10 +88,16 @@ def find_sweeps(graph: Graph, batch: Factor, whole: Set[Node]) -> list[Sweep]:
 
 
 def _can_split(node: Node, letter: str) -> bool:
-    """Not if it has effects, or merges the batch into a dimension as other than the major part."""
+    """Not if it has effects, or merges the batch into a dimension as other than the major part.
+
+    A stateful random op may be split if it has no seed, by which its numbers could be known.
+    """
+    is_unseeded = (
+        effect(node) == Effect.DRAW and node.attrs.get("seed") == node.attrs.get("seed2") == 0
+    )
     found = rule_in_time(node)
     terms = found[1].operands + found[1].results if found else ()
-    return effect(node) == Effect.NONE and not any(letter in dim[1:] for t in terms for dim in t)
+    return (is_unseeded or not effect(node)) and not any(letter in d[1:] for t in terms for d in t)
 
 
 def _placing_arguments(graph: Graph) -> set[Node]:
