@@ -4,21 +4,22 @@
     python -m benchmarks.pipeline --memory
 
 The engines take turns in the same processes. With `--memory`, each run gets fresh processes
-instead, and reports their peak memory for more and more micro-batches of one size. Exits with 1 if
-the losses differ. Needs Linux.
+instead, and reports what a step adds to their memory, for 4 and 16 micro-batches of one size.
+Exits with 1 if the losses differ. Needs Linux.
 """
 
 import argparse
 import json
 import math
 import os
-import resource
+import pathlib
 import statistics
 import sys
 import tempfile
 import time
 
 from benchmarks.cluster import LOSS_TOLERANCE, some_of
+from benchmarks.planned_memory import status_bytes
 from tests.cluster.launch import launch
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble")
@@ -85,7 +86,8 @@ def work(flags):
     task = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[task]])
     steps, meet = engines(flags)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = status_bytes("RssAnon")
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of making the batch.
     losses = {name: step() + step() for name, step in steps.items()}
     seconds = {name: [] for name in steps}
     for name, step in [*steps.items()] * flags.rounds:
@@ -93,7 +95,7 @@ def work(flags):
         start = time.perf_counter()
         step()
         seconds[name].append(time.perf_counter() - start)
-    mib = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    mib = (status_bytes("VmHWM") - status_bytes("RssFile") - before) / 2**20
     print("ROW", json.dumps({"losses": losses, "seconds": seconds, "mib": mib}))
 
 
@@ -136,8 +138,8 @@ def main():
     parser.add_argument("--microbatches", type=int, default=8)
     parser.add_argument("--rows", type=int, default=512, help="of one micro-batch")
     parser.add_argument("--width", type=int, default=512)
-    parser.add_argument("--layers", type=int, default=48)
-    parser.add_argument("--rounds", type=int, default=5, help="timed steps of each row")
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=9, help="timed steps of each row")
     parser.add_argument("--memory", action="store_true")
     parser.add_argument("--work", action="store_true", help=argparse.SUPPRESS)
     flags = parser.parse_args()

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
-from tests.oracle import XY, T, assert_holds, compare
+from tests.oracle import XY, T, assert_holds, compare, grad
 from tf_dtensor_rewrite.graph.ir import LOOPS
 
 FOUR = dr.Config(microbatches=4)
@@ -186,6 +186,16 @@ def test_the_batch_is_found_among_weights_that_are_arguments():
         return tape.gradient(loss, [w1, w2])
 
     assert len(loops(compare(step, T((8, 8)), T((8, 8)), T((16, 8), "x-"), config=FOUR))) == 1
+
+
+def test_layouts_that_a_search_chose_are_split_too():
+    mesh, step = dr.Mesh({"x": 4}), grad(lambda *args: errors(*args) / 8)
+    arrays = [each.array() for each in mlp(64)]
+    layouts = dr.auto_layouts(step, *arrays, mesh=mesh, config=FOUR)
+    placed = list(map(dr.shard, arrays, layouts))
+    assert dr.function(step, config=FOUR).lower(*placed).microbatches.count == 4
+    for pair in zip(dr.function(step, config=FOUR)(*placed), step(*map(tf.constant, arrays))):
+        assert_holds(*pair)
 
 
 def test_a_step_without_a_batch_is_refused():

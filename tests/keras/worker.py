@@ -3,6 +3,7 @@
 import sys
 
 import keras
+import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 
@@ -31,7 +32,15 @@ assert_close(loaded.get_weights(), plain.get_weights())
 
 # Each process is a stage of a pipeline.
 stages, config = dr.keras.Parallel(stages="model"), dr.Config(microbatches=3)
-assert_same_use(twins(mlp, stages, ACROSS, config=config), use)
+plain, model = twins(mlp, stages, ACROSS, config=config)
+assert_same_use([plain, model], use)
+model.save_weights(path := f"{sys.argv[1]}/stages.weights.h5")
+checkpoint = tf.train.Checkpoint(model=model)
+sliced = checkpoint.write(f"{sys.argv[1]}/stages")
+for load in (lambda: model.load_weights(path), lambda: checkpoint.read(sliced)):
+    model.set_weights([0 * weight for weight in plain.get_weights()])
+    load()
+    assert_close(model.get_weights(), plain.get_weights())
 
 # Where the processes differ, the leader's initial values and dropout count.
 keras.utils.set_random_seed(process)

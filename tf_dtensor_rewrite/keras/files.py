@@ -25,7 +25,7 @@ import keras
 import tensorflow as tf
 
 from tf_dtensor_rewrite.errors import UnsupportedError
-from tf_dtensor_rewrite.keras import keras_private, processes, weights
+from tf_dtensor_rewrite.keras import keras_private, weights
 from tf_dtensor_rewrite.layouts.devices import cluster_hosts, spans_processes
 from tf_dtensor_rewrite.runtime.cluster.roll_call import cluster
 from tf_dtensor_rewrite.runtime.patching import Method, setting, wrap
@@ -232,7 +232,7 @@ def _gather_requested(
 ) -> dict[int, tf.Tensor]:
     """Gathers the variable that each writer asks for. Once all have finished, none asks."""
     requests = set(cluster().meet("reading a weight to save it", request)) - {None}
-    return {n: processes.whole(variables[n].read_sharded()) for n in sorted(requests)}
+    return {n: variables[n].read_together() for n in sorted(requests)}
 
 
 def _is_writer(destination: _Destination) -> bool:

@@ -93,7 +93,10 @@ def _add_slot(
     # A stock step is not traced again for its new variables, so its trace need not hear of them.
     unnoticed = tf.init_scope if layout and _is_stock_step.get() else contextlib.nullcontext
     with setting(_slot_layout, layout), unnoticed():
-        return original(optimizer, reference_variable, *args, **kwargs)
+        slot = original(optimizer, reference_variable, *args, **kwargs)
+    if layout and isinstance(staged := getattr(reference_variable, "distribution", None), Staged):
+        keras_private.storage(slot).model_mesh = staged.mesh
+    return slot
 
 
 def _apply(

@@ -32,10 +32,15 @@ current_source = contextvars.ContextVar[Source]("current_source", default=unknow
 """That of the innermost call of `fit`, `evaluate`, `predict` or `*_on_batch`."""
 
 
-def whole(value: ShardedTensor) -> tf.Tensor:
-    """An ordinary tensor with all the values. If the mesh spans processes, all must ask."""
-    if spans_processes(value.layout.mesh.devices):
-        value = shard(value, value.layout.whole())
+def whole(value: ShardedTensor, mesh: Mesh | None = None) -> tf.Tensor:
+    """An ordinary tensor with all the values. If the mesh spans processes, all must ask.
+
+    Args:
+        mesh: That of the model, if the value lies on only one of its stages.
+    """
+    mesh = mesh or value.layout.mesh
+    if spans_processes(mesh.devices):
+        value = shard(value, Layout.replicated(mesh, value.layout.rank))
     return value.whole()
 
 

@@ -176,3 +176,6 @@ def _move_weights(model: keras.Model, staged: Staged, stages: Sequence[Mesh]) ->
     weights.shard_in_place([weight for weight, _ in moves], [layout for _, layout in moves])
     for optimizer in weights.optimizers(model):
         weights.shard_slots(optimizer, model.weights)
+    for variable in weights.sharded_state(model):
+        if variable.layout.mesh in staged.stages:
+            variable.model_mesh = staged.mesh

@@ -16,7 +16,7 @@ from tf_dtensor_rewrite.errors import LayoutError
 from tf_dtensor_rewrite.keras import keras_private, quantized
 from tf_dtensor_rewrite.keras.distribution import Distribution
 from tf_dtensor_rewrite.keras.processes import agreed, whole
-from tf_dtensor_rewrite.layouts import Layout, Shape
+from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.layouts.devices import spans_processes
 from tf_dtensor_rewrite.runtime.function import Function
 from tf_dtensor_rewrite.runtime.resharding import relayout
@@ -36,7 +36,12 @@ class Weight(Variable):
     """A sharded variable that Keras can read whole, as it does to save a model or call it eagerly.
 
     Every process runs the same script, so they all come to such a read together.
+
+    Attributes:
+        model_mesh: If the variable lies on one stage, the mesh of all the stages.
     """
+
+    model_mesh: Mesh | None = None
 
     def value(self) -> tf.Tensor:
         value, then = super().value(), after_read.get()
@@ -45,13 +50,16 @@ class Weight(Variable):
     def read_whole(self) -> tf.Tensor:
         if tf.executing_eagerly():
             read = whole_reader.get()
-            return read(self) if read else whole(self.read_sharded())
-        mesh = self.layout.mesh
+            return read(self) if read else self.read_together()
+        mesh = self.model_mesh or self.layout.mesh
         is_out_of_reach = not mesh.devices or spans_processes(mesh.devices)
         if is_out_of_reach and keras_private.in_symbolic_scope():
             # Keras is tracing a layer only to learn the shape of its output.
             return tf.raw_ops.Placeholder(dtype=self.dtype, shape=self.shape)
         return super().read_whole()
+
+    def read_together(self) -> tf.Tensor:
+        return whole(self.read_sharded(), self.model_mesh)
 
 
 def mark_distributed(

@@ -10,7 +10,7 @@ from tf_dtensor_rewrite.cost.totals import Devices
 from tf_dtensor_rewrite.graph import Graph, Node
 
 _WORTHWHILE = 0.01
-"""A schedule that holds more than 1F1B does must be faster by this share."""
+"""A schedule must be faster by this share than the one before it in NAMES, which holds less."""
 
 
 def choose_schedule(program: Graph, config: Config) -> Graph:
