@@ -1,59 +1,27 @@
-"""Plans a training step of Llama 3.1 405B on 512 devices, on a machine that has none of them.
+"""Plans a training step of Llama 3.1 405B as a pipeline of 512 devices, on a machine with none.
 
-The model is keras-hub's, unchanged. It is cut into 8 pipeline stages, and within each stage its
-weights are sharded 8 ways for FSDP and 8 ways for tensor parallelism.
+The model is cut into 8 stages. Within each, its weights are sharded 8 ways for FSDP and 8 ways for
+tensor parallelism, as in `plan_llama.py`.
 
-    python examples/plan_llama_405b.py [--layers 126] [--html plan.html]
+    python examples/plan_llama_405b.py
 """
 
-import argparse
-import pathlib
+import time
 
-import keras
-import keras_hub
-import tensorflow as tf
+from plan_llama import FSDP_AND_TENSOR, GIB, SetUp, plan
 
 import tf_dtensor_rewrite as dr
 
-BATCH, TOKENS, MICROBATCHES = 256, 8192, 32
-WITHIN_A_STAGE = {
-    "token_embedding/embeddings": ["model", "data"],
-    "reverse_embeddings": ["data", "model"],
-    "(query|key|value)/kernel": ["data", "model", None],
-    "attention_output/kernel": ["model", None, "data"],
-    "(gate|intermediate)_dense/kernel": ["data", "model"],
-    "output_dense/kernel": ["model", "data"],
-}
-
-
-def plan(layers, memory_limit):
-    keras.config.set_dtype_policy("mixed_bfloat16")
-    mesh = dr.Mesh.abstract({"stage": 8, "data": 8, "model": 8})
-    layouts = dr.keras.Parallel(stages="stage", overrides=WITHIN_A_STAGE)
-    config = dr.Config(microbatches=MICROBATCHES, memory_limit=memory_limit)
-    with dr.keras.scope(mesh, layouts, batch_axis="data", config=config):
-        backbone = keras_hub.models.Llama3Backbone(
-            vocabulary_size=128256,
-            num_layers=layers,
-            hidden_dim=16384,
-            intermediate_dim=53248,
-            num_query_heads=128,
-            num_key_value_heads=8,
-        )
-        model = keras_hub.models.Llama3CausalLM(backbone)
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(optimizer=keras.optimizers.AdamW(), loss=loss, weighted_metrics=None)
-    tokens = tf.TensorSpec([BATCH, TOKENS], tf.int32)
-    return dr.keras.lower(model, {"token_ids": tokens, "padding_mask": tokens}, tokens)
-
+LLAMA_405B = SetUp(
+    {"num_layers": 126, "hidden_dim": 16384, "intermediate_dim": 53248, "num_query_heads": 128},
+    {"stage": 8, "data": 8, "tensor": 8},
+    batch=256,
+    length=8192,
+    published=72.7,
+    layouts=dr.keras.Parallel(stages="stage", overrides=FSDP_AND_TENSOR),
+)
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--layers", type=int, default=126)
-    parser.add_argument("--gib", type=float, default=72.7, help="the memory of a device")
-    parser.add_argument("--html", type=pathlib.Path, help="where to write the plan's page")
-    flags = parser.parse_args()
-    program = plan(flags.layers, flags.gib * 2**30)
-    print(program)
-    if flags.html:
-        flags.html.write_text(program.to_html())
+    start = time.process_time()
+    print(plan(LLAMA_405B, dr.Config(microbatches=32, memory_limit=LLAMA_405B.published * GIB)))
+    print(f"Planning took {time.process_time() - start:.0f} s.")

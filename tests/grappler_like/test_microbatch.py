@@ -166,6 +166,15 @@ def test_an_op_that_needs_the_whole_batch_gets_it(across):
     assert len(loops(compare(step, *mlp(), config=FOUR))) > 1
 
 
+def test_rows_that_are_the_same_in_every_microbatch_are_joined_and_summed():
+    def step(x, w1, w2):
+        same = tf.broadcast_to(w1[:, 0], x.shape)
+        products = same @ w1
+        return same, products, tf.reduce_sum(products), errors(x + same, w1, w2)
+
+    assert len(loops(compare(step, *mlp(), config=FOUR))) == 1
+
+
 def test_effects_happen_once_and_in_order():
     def step(x, w1, w2, count):
         count.assign_add(1.0)

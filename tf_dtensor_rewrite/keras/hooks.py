@@ -5,7 +5,6 @@ loop, or a model built around a distributed one. So the hooks are on the classes
 straight through unless sharded weights are involved.
 """
 
-import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -90,9 +89,7 @@ def _add_slot(
     original: Method, optimizer: keras.Optimizer, reference_variable: Any, *args: Any, **kwargs: Any
 ) -> keras.Variable:
     layout = weights.layout_of(reference_variable)
-    # A stock step is not traced again for its new variables, so its trace need not hear of them.
-    unnoticed = tf.init_scope if layout and _is_stock_step.get() else contextlib.nullcontext
-    with setting(_slot_layout, layout), unnoticed():
+    with setting(_slot_layout, layout):
         slot = original(optimizer, reference_variable, *args, **kwargs)
     if layout and isinstance(staged := getattr(reference_variable, "distribution", None), Staged):
         keras_private.storage(slot).model_mesh = staged.mesh

@@ -19,7 +19,7 @@ from tf_dtensor_rewrite.collectives.local import combine
 from tf_dtensor_rewrite.cost.pipelines.tasks import MICROBATCHES, SCHEDULE, STALLED
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.grappler_like.in_time.factor import CUTS_CHUNK
-from tf_dtensor_rewrite.grappler_like.in_time.loop import repeat
+from tf_dtensor_rewrite.grappler_like.in_time.loop import late_false, repeat
 from tf_dtensor_rewrite.grappler_like.in_time.split import Split
 from tf_dtensor_rewrite.grappler_like.in_time.subgraph import (
     call,
@@ -51,7 +51,9 @@ def accumulate(
     before, chunk, meshes = _hoist(split.chunk)
     given = call(b, before, operands)
     totals = [_Total(*each, batch_axes) for each in zip(chunk.results, split.combinations, layouts)]
-    starts = [total.start(b, split.count) for total in totals]
+    placed = list(zip(operands, (param.layout for param in split.chunk.params[1:])))
+    falses = {mesh: _late_false_on(_on(b, mesh), placed) for mesh in meshes}
+    starts = [total.start(b, falses[total.mesh], split.count) for total in totals]
     counters = [_on(b, mesh).const(0) for mesh in meshes]
 
     def trip(b: Builder, _: Value, carries: Sequence[Value]) -> list[Value]:
@@ -76,6 +78,12 @@ def unplaced(graph: Graph) -> Graph:
         for value in node.outputs:
             value.layout = None
     return graph
+
+
+def _late_false_on(b: Builder, operands: Sequence[tuple[Value, Layout | None]]) -> Value:
+    """Takes it from an operand on the builder's mesh, and if it can from one that is replicated."""
+    own = [(value, layout) for value, layout in operands if layout and layout.mesh == b.mesh]
+    return late_false(b, [value for value, _ in sorted(own, key=lambda pair: len(pair[1].axes))])
 
 
 def _stack_operands(chunk: Graph, count: int) -> set[str]:
@@ -111,7 +119,10 @@ def _hoist(chunk: Graph) -> tuple[Graph, Graph, list[Mesh]]:
     counter, and then the results of the first.
     """
     index, *params = chunk.params
-    varying = descendants(chunk.nodes, [index])
+    # A part may be the same for all, as the rows of a broadcast are. It still needs an op here.
+    parts = {part.node for part in chunk.results}
+    reached = set(descendants(chunk.nodes, [index, *chunk.results]))
+    varying = [node for node in chunk.nodes if node in reached or node in parts]
     given = [value for value in operands_of(varying, chunk.results) if value is not index]
     fixed = set(chunk.nodes).difference(varying)
     before = unplaced(extract([node for node in chunk.nodes if node in fixed], params, given))
@@ -141,29 +152,31 @@ class _Total:
         self._layout = layout or Layout.replicated(self.mesh, part.rank)
         self._stays_pending = not batch_axes.issubset(self._layout.axes)
 
-    def start(self, b: Builder, count: int) -> Value:
+    def start(self, b: Builder, false: Value, count: int) -> Value:
         how, sizes, dtype = self._combination, self._part.sizes, self._part.dtype
         b.at(self._maker)
-        if isinstance(how, int):
-            empty = b.Fill([count, *sizes], b.const(zero(dtype), dtype))
-            return _pin(b, empty, _stacked(self._layout, 0))
-        if how == "Add" and dtype.is_floating and dtype.size < 4:
-            dtype = tf.float32
-        return _pin(b, b.Fill(sizes, b.const(identity(how, dtype), dtype)), self._layout)
+        if isinstance(how, int):  # A GPU has no kernel that updates a stack of bfloat16.
+            dtype = tf.float32 if dtype == tf.bfloat16 else dtype
+            sizes, layout, item = (count, *sizes), _stacked(self._layout, 0), zero(dtype)
+        else:
+            dtype = tf.float32 if how == "Add" and dtype.is_floating and dtype.size < 4 else dtype
+            layout, item = self._layout, identity(how, dtype)
+        filling = b.const(item, dtype)
+        return _pin(b, b.Fill(sizes, b.SelectV2(false, filling, filling)), layout)
 
     def add(self, b: Builder, index: Value, total: Value, part: Value) -> Value:
         b.at(self._maker)
-        if isinstance(self._combination, int):
-            return b.TensorScatterUpdate(total, b.Reshape(index, [1, 1]), b.ExpandDims(part, 0))
         if part.dtype != total.dtype:
             marks = {WIDENS_TERM: True} if self._stays_pending else {}
             part = b.Cast(part, DstT=total.dtype, **marks)
+        if isinstance(self._combination, int):
+            return b.TensorScatterUpdate(total, b.Reshape(index, [1, 1]), b.ExpandDims(part, 0))
         return combine(b, [total, part], self._combination)
 
     def finish(self, b: Builder, total: Value) -> Value:
-        b.at(self._maker)
+        total = b.at(self._maker).cast(total, self._part.dtype)
         if not isinstance(dim := self._combination, int):
-            return b.cast(total, self._part.dtype)
+            return total
         sizes = list(self._part.sizes)
         sizes[dim] *= total.sizes[0]
         if dim:
