@@ -63,6 +63,14 @@ def test_fit_evaluate_predict_and_checkpoints(tmp_path):
     assert_close(staged.get_weights(), plain.get_weights())
 
 
+def test_without_microbatches_the_stages_take_turns_on_batches_of_any_size():
+    def use(model):
+        model.compile("sgd", LOSS)
+        return [model.train_on_batch(X[:size], Y[:size]) for size in (11, 8, 5, 4)]
+
+    assert_same_use(twins(mlp, STAGES, AXES), use)
+
+
 def test_the_stages_take_equal_time_not_equal_numbers_of_layers():
     model = distributed(dense(64, 64, 16, 16, 16, 64, 16, 16, 3), STAGES, AXES)
     model.compile("sgd", LOSS)
