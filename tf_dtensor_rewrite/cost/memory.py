@@ -130,7 +130,7 @@ class _Tracker:
             self.use(_needed_throughout(node))
             self.make_outputs(node)
             for mesh, size in in_flight_bytes(node).items():
-                saved = Value(tf.uint8, (size,), name="the micro-batches in flight")
+                saved = Value(tf.uint8, (size,), node=node)  # For the other micro-batches.
                 self.buffers.append(Buffer(saved, mesh, size, first, len(self.nodes)))
         self.use(graph.results)
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.keras import processes
 from tf_dtensor_rewrite.keras.distribution import Distribution
+from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
 from tf_dtensor_rewrite.runtime import composites
 from tf_dtensor_rewrite.runtime.function import Function
@@ -56,7 +57,9 @@ class Step:
         mesh, layout_of = self._distribution.mesh, self._distribution.batch_layout
         data = processes.agreed(tf.nest.map_structure(_present, data), mesh, layout_of, source)
         data = self.prepare(data, *args, **kwargs)
-        return tf.nest.map_structure(_whole, self.function(data, *args, **kwargs))
+        return tf.nest.map_structure(
+            lambda x: _whole(x, mesh), self.function(data, *args, **kwargs)
+        )
 
     def lower(self, data: Any, *args: Any, **kwargs: Any) -> Program:
         """The plan for a call with these arguments."""
@@ -73,10 +76,10 @@ def _present(item: Any) -> Any:
     return None if isinstance(item, tf.experimental.Optional) else item
 
 
-def _whole(item: Any) -> Any:
+def _whole(item: Any, mesh: Mesh) -> Any:
     if isinstance(item, composites.ShardedComposite):
-        return composites.packed(item.type_spec, list(map(processes.whole, item.components)))
-    return processes.whole(item) if isinstance(item, ShardedTensor) else item
+        return composites.packed(item.type_spec, [_whole(part, mesh) for part in item.components])
+    return processes.whole(item, mesh) if isinstance(item, ShardedTensor) else item
 
 
 def over_iterator(step: Step, count: int) -> Callable[[Iterator[Any]], Any]:

@@ -15,6 +15,7 @@ exactly the steps that came before it.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -29,6 +30,7 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.components import components
 from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS
 from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.grappler_like.microbatch.sweeps import NoBatchError
 from tf_dtensor_rewrite.grappler_like.simplify.fold_constants import fold_constants
 from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import inline_calls
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
@@ -104,6 +106,13 @@ class InputLoop:
         graph.library = self._traced.graph.library
         return dataclasses.replace(self._traced, graph=graph, captures=captures)
 
+    def partition(self, part: Trace) -> Specialisation:
+        if self.config.microbatches > 1:
+            with contextlib.suppress(NoBatchError):  # Only some segments take a batch.
+                copy = dataclasses.replace(part, graph=part.graph.copy())
+                return Specialisation(copy, self.mesh, self.config)
+        return Specialisation(part, self.mesh, dataclasses.replace(self.config, microbatches=1))
+
     @functools.cached_property
     def _plan(self) -> Specialisation:
         """The whole function as one program, in which every read gives a typical batch."""
@@ -122,8 +131,7 @@ class InputLoop:
                 batch.append(b.add("Relayout", [value], attrs, [value.like()]).output)
             return batch
 
-        traced = self.part(rewrite_nodes(graph, visit), self._traced.captures)
-        return Specialisation(traced, self.mesh, self.config)
+        return self.partition(self.part(rewrite_nodes(graph, visit), self._traced.captures))
 
     program = property(lambda self: self._plan.program)
     graph = property(lambda self: self._plan.graph)
@@ -244,7 +252,7 @@ class _Segment:
 
     def specialise(self, call: _Operands) -> Specialisation:
         traced = self._traced(call, [tuple(tensor.shape) for tensor in call.tensors])
-        return Specialisation(traced, self._loop.mesh, self._loop.config)
+        return self._loop.partition(traced)
 
     def generalise(self, call: _Operands, pattern: Pattern) -> GeneralProgram:
         traced = self._traced(call, list(map(static_shape, pattern.shapes)))
