@@ -83,9 +83,7 @@ def _broadcast_later(b: Builder, node: Node) -> Value | None:
 
 def _ones_as_fill(b: Builder, node: Node) -> Value | None:
     """A mask that starts as `ones_like(scores)` then no longer seems to depend on the scores."""
-    dtype = node.output.dtype
-    is_plain = dtype.is_bool or dtype.is_floating or dtype.is_integer
-    return b.Fill(b.shape(node.output), b.const(1, dtype)) if is_plain else None
+    return b.Fill(b.shape(node.output), True) if node.output.dtype.is_bool else None
 
 
 def _count_by_range(b: Builder, node: Node) -> Value | None:
