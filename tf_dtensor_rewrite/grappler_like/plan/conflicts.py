@@ -10,8 +10,9 @@ dearer one later:
 Gathering the tokens is cheaper than gathering the table. But it would leave the axis on the width,
 and all of y would be a partial sum. The batch is summed over only in the weights' gradients.
 
-In a tie, the result follows the operand that was made first. That is typically an activation saved
-by the forward pass, while the op that makes the other operand may still adapt to it.
+In a tie, a dimension that a softmax normalises stays whole, so attention shards its queries and not
+its keys. Then the result follows the operand that was made first. That is typically an activation
+saved by the forward pass, while the op that makes the other operand may still adapt to it.
 """
 
 import collections
@@ -36,16 +37,34 @@ class Conflicts:
     def resolve(self, node: Node, options: Mapping[_Layouts, float]) -> _Layouts:
         """The best layouts for a node's outputs, given what each would cost in reshards now."""
 
-        def rank(layouts: _Layouts) -> tuple[float, float]:
+        def rank(layouts: _Layouts) -> tuple[float, bool, float]:
             alike = [v for v in node.inputs if v.layout and v.layout.dims == layouts[0].dims]
             oldest = min((self._places.get(value.node, -1) for value in alike), default=math.inf)
-            return options[layouts] + self._later_seconds(node.output, layouts[0]), oldest
+            sharded = [(node.output, dim) for dim, axes in enumerate(layouts[0].dims) if axes]
+            seconds = options[layouts] + self._later_seconds(node.output, layouts[0])
+            return seconds, not self._normalised.isdisjoint(sharded), oldest
 
         return min(options, key=rank)
 
     @functools.cached_property
     def _places(self) -> dict[Node | None, int]:
         return {node: place for place, node in enumerate(self._graph.walk())}
+
+    @functools.cached_property
+    def _normalised(self) -> set[tuple[Value, int]]:
+        """The dimensions that become, item by item, the one that a softmax normalises."""
+        found: set[tuple[Value, int]] = set()
+        for node in reversed(list(self._graph.walk())):
+            if node.op == "Softmax":
+                found.add((node.inputs[0], node.inputs[0].rank - 1))
+            made = node.outputs[0] if node.outputs else None
+            dims = [dim for dim in range(made.rank) if (made, dim) in found] if made else []
+            if dims and made and (rule := applicable_rule(node)):
+                wanted = {rule[1].results[0][dim] for dim in dims}
+                for value, term in zip(node.inputs, rule[1].operands):
+                    if value.size == made.size:
+                        found.update((value, d) for d, each in enumerate(term) if each in wanted)
+        return found
 
     def _later_seconds(self, value: Value, layout: Layout) -> float:
         """The time to reduce the largest partial sum that each sharded dimension would lead to."""
