@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
+import json
 import re
 import types
 
+import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite import tf_private
@@ -111,4 +113,14 @@ def _to_hlo(text, function):
     hlo = _run_passes(text, ",".join(passes))
     left = sorted(set(re.findall(r'"(tf\.\w+)"', hlo)))
     assert not left, f"The bridge left {left}."
-    return hlo
+    return re.sub(r'dense<"0x(\w+)"> : tensor<([\dx]+)xi1>', _spelled_out, hlo)
+
+
+def _spelled_out(constant):
+    """Older MLIR packs a large boolean constant eight items to a byte, which jaxlib cannot read."""
+    data, shape = bytes.fromhex(constant[1]), list(map(int, constant[2].split("x")))
+    items = np.frombuffer(data, np.uint8)
+    if items.size < np.prod(shape):
+        items = np.unpackbits(items, count=np.prod(shape), bitorder="little")
+    nested = json.dumps(items.astype(bool).reshape(shape).tolist())
+    return f"dense<{nested}> : tensor<{constant[2]}xi1>"
