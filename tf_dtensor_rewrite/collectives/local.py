@@ -9,8 +9,8 @@ from tf_dtensor_rewrite.collectives.backend import Group, PerDevice
 from tf_dtensor_rewrite.collectives.send_recv import SendRecv
 from tf_dtensor_rewrite.graph import Builder, Graph, Value
 
-_PAIRWISE = {"Add": "AddV2", "Mul": "Mul", "Max": "Maximum", "Min": "Minimum"}
-_PAIRWISE |= {"Any": "LogicalOr", "All": "LogicalAnd"}
+PAIRWISE = {"Add": "AddV2", "Mul": "Mul", "Max": "Maximum", "Min": "Minimum"}
+PAIRWISE |= {"Any": "LogicalOr", "All": "LogicalAnd"}
 
 _SLAB_BYTES = 1 << 16
 """Below this size, an edge between two devices costs more than copying what it carries."""
@@ -94,4 +94,4 @@ def combine(b: Builder, values: Sequence[Value], reduction: str) -> Value:
     """Reduces values on the builder's device."""
     if reduction == "Add" and values[0].dtype != tf.string:
         return b.AddN(list(values))
-    return functools.reduce(lambda x, y: b.op(_PAIRWISE[reduction], x, y), values)
+    return functools.reduce(lambda x, y: b.op(PAIRWISE[reduction], x, y), values)

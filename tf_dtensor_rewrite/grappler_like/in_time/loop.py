@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.collectives.block import cut, identity, zero
+from tf_dtensor_rewrite.collectives.local import PAIRWISE
 from tf_dtensor_rewrite.collectives.rows import join_rows
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.attrs import defaults
@@ -23,11 +24,6 @@ from tf_dtensor_rewrite.graph.ops import ON_EACH_DEVICE
 from tf_dtensor_rewrite.grappler_like.in_time.split import Split
 from tf_dtensor_rewrite.grappler_like.in_time.subgraph import ancestors, call, extract, operands_of
 from tf_dtensor_rewrite.layouts import Layout
-
-_COMBINING_OPS = {
-    **{"Add": "AddV2", "Mul": "Mul", "Max": "Maximum", "Min": "Minimum"},
-    **{"Any": "LogicalOr", "All": "LogicalAnd"},
-}
 
 
 def run_chunks(b: Builder, split: Split, operands: Sequence[Value]) -> list[Value]:
@@ -129,14 +125,19 @@ def late_false(b: Builder, operands: Sequence[Value]) -> Value:
     return b.Less(item, item)
 
 
-def _start(b: Builder, false: Value, count: int, part: Value, combination: int | str) -> Value:
+def first_item(b: Builder, dtype: tf.DType, combination: int | str) -> Value:
+    """The scalar that fills a stack or an accumulator at first, in the dtype that it is kept in."""
     if isinstance(combination, int):  # A GPU has no kernel that updates a stack of bfloat16.
-        dtype = tf.float32 if part.dtype == tf.bfloat16 else part.dtype
-        shape, item = b.const([count, part.size]), b.const(zero(dtype), dtype)
-    else:
-        is_short = combination == "Add" and part.dtype.is_floating and part.dtype.size < 4
-        dtype = tf.float32 if is_short else part.dtype
-        shape, item = b.shape(part), b.const(identity(combination, dtype), dtype)
+        dtype = tf.float32 if dtype == tf.bfloat16 else dtype
+        return b.const(zero(dtype), dtype)
+    is_short = combination == "Add" and dtype.is_floating and dtype.size < 4
+    dtype = tf.float32 if is_short else dtype
+    return b.const(identity(combination, dtype), dtype)
+
+
+def _start(b: Builder, false: Value, count: int, part: Value, combination: int | str) -> Value:
+    shape = b.const([count, part.size]) if isinstance(combination, int) else b.shape(part)
+    item = first_item(b, part.dtype, combination)
     return b.Fill(shape, b.SelectV2(false, item, item))
 
 
@@ -145,7 +146,7 @@ def _combine(b: Builder, index: Value, total: Value, part: Value, combination: i
     if isinstance(combination, int):
         row = b.reshape(part, [1, part.size])
         return b.TensorScatterUpdate(total, b.Reshape(index, [1, 1]), row)
-    return b.op(_COMBINING_OPS[combination], total, part)
+    return b.op(PAIRWISE[combination], total, part)
 
 
 def _finish(b: Builder, total: Value, part: Value, combination: int | str) -> Value:

@@ -12,14 +12,11 @@ The total of a replicated weight stays a pending sum, which is taken once, after
 
 from collections.abc import Sequence
 
-import tensorflow as tf
-
-from tf_dtensor_rewrite.collectives.block import identity, zero
 from tf_dtensor_rewrite.collectives.local import combine
 from tf_dtensor_rewrite.cost.pipelines.tasks import MICROBATCHES, SCHEDULE, STALLED
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.grappler_like.in_time.factor import CUTS_CHUNK
-from tf_dtensor_rewrite.grappler_like.in_time.loop import late_false, repeat
+from tf_dtensor_rewrite.grappler_like.in_time.loop import first_item, late_false, repeat
 from tf_dtensor_rewrite.grappler_like.in_time.split import Split
 from tf_dtensor_rewrite.grappler_like.in_time.subgraph import (
     call,
@@ -153,15 +150,10 @@ class _Total:
         self._stays_pending = not batch_axes.issubset(self._layout.axes)
 
     def start(self, b: Builder, false: Value, count: int) -> Value:
-        how, sizes, dtype = self._combination, self._part.sizes, self._part.dtype
-        b.at(self._maker)
-        if isinstance(how, int):  # A GPU has no kernel that updates a stack of bfloat16.
-            dtype = tf.float32 if dtype == tf.bfloat16 else dtype
-            sizes, layout, item = (count, *sizes), _stacked(self._layout, 0), zero(dtype)
-        else:
-            dtype = tf.float32 if how == "Add" and dtype.is_floating and dtype.size < 4 else dtype
-            layout, item = self._layout, identity(how, dtype)
-        filling = b.const(item, dtype)
+        sizes, layout = self._part.sizes, self._layout
+        if isinstance(self._combination, int):
+            sizes, layout = (count, *sizes), _stacked(layout, 0)
+        filling = first_item(b.at(self._maker), self._part.dtype, self._combination)
         return _pin(b, b.Fill(sizes, b.SelectV2(false, filling, filling)), layout)
 
     def add(self, b: Builder, index: Value, total: Value, part: Value) -> Value:
