@@ -34,8 +34,8 @@ class Config:
             TPUs, and "raw_ops" otherwise.
         fuse: Whether XLA compiles clusters of ops: on CPUs where that is faster, and on GPUs
             where `jit_compile=True` asks for it.
-        memory_limit: The most bytes that a device may hold. The program is split in time and
-            recomputed until its plan fits.
+        memory_limit: The most bytes that the plan may give a device. The program is split in time
+            and recomputed until its plan fits. A real run can take more than its plan.
         microbatches: Into how many parts the batch is split in time.
         schedule: The order in which the stages of a pipeline run those parts.
         uneven: Whether a size that its shard count does not divide is padded or refused.

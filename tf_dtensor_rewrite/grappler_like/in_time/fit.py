@@ -72,7 +72,7 @@ def fit_memory(program: Graph, limit: float | None, schedule: Callable[[Graph], 
 
 
 def _ever_more_eager(usual: Chunking, peak: int) -> list[Chunking]:
-    """These do not depend on the limit, so the least memory that an error reports can be had."""
+    """These do not depend on the limit, so every limit chooses among the same chunkings."""
     small, smaller = (max(1, min(usual.chunk_bytes, peak // parts)) for parts in (64, 1024))
     return [Chunking(small), Chunking(smaller, ratio=1.5, rereads=8)]
 
