@@ -355,6 +355,11 @@ def run_cancellable(
     return execute.execute_with_cancellation(op, outputs, inputs, attrs, eager, manager) or []
 
 
+def has_started() -> bool:
+    """Whether TensorFlow has made its devices, after which it cannot join a cluster."""
+    return context.context()._context_handle is not None
+
+
 def start_server(
     server: tf.train.ServerDef, leader: str, jobs: Mapping[str, int], heartbeat_ms: int
 ) -> None:

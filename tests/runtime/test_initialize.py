@@ -1,4 +1,4 @@
-"""The refusals of `initialize`, all of which come before it opens a port."""
+"""How `initialize` reads a cluster's description, and its refusals. None opens a port."""
 
 import json
 
@@ -6,7 +6,9 @@ import pytest
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
+from tf_dtensor_rewrite.runtime.cluster.members import Members, from_resolver
 
+resolvers = tf.distribute.cluster_resolver
 TWO, FIRST = {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}, {"type": "worker", "index": 0}
 
 
@@ -54,3 +56,45 @@ def test_a_mesh_of_another_process_points_to_initialize():
     mesh = dr.Mesh({"x": 1}, ["/job:worker/task:1/device:CPU:0"])
     with pytest.raises(dr.MeshError, match=r"dr.initialize\(\)"):
         dr.shard([1], dr.Layout(["x"], mesh))
+
+
+def test_slurms_resolver_gives_the_cluster_and_the_task(monkeypatch):
+    slurm = {"PROCID": "2", "STEP_NODELIST": "127.0.0.[1-2]", "STEP_TASKS_PER_NODE": "2,1"}
+    for name, value in slurm.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    jobs = {"worker": 2, "chief": 1}
+    members = from_resolver(
+        resolvers.SlurmClusterResolver(jobs, 2222, gpus_per_node=2, auto_set_gpu=False)
+    )
+    assert members.own_name == "/job:worker/replica:0/task:1"
+    assert list(members.addresses.items()) == [
+        ("/job:chief/replica:0/task:0", "127.0.0.1:2222"),
+        ("/job:worker/replica:0/task:0", "127.0.0.1:2223"),
+        ("/job:worker/replica:0/task:1", "127.0.0.2:2222"),
+    ]
+
+
+def test_a_resolvers_own_task_overrides_tf_configs(monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": TWO, "task": FIRST}))
+    assert from_resolver(resolvers.TFConfigClusterResolver(task_id=1)) == Members(TWO, "worker", 1)
+    assert from_resolver(resolvers.TFConfigClusterResolver(task_type="evaluator")) is None
+
+
+def simple(cluster, **task):
+    return resolvers.SimpleClusterResolver(tf.train.ClusterSpec(cluster), **task)
+
+
+@pytest.mark.parametrize(
+    ("resolver", "message"),
+    [
+        (resolvers.SlurmClusterResolver, "takes an instance"),
+        (simple({}), "SimpleClusterResolver lists no processes"),
+        (simple(TWO), "not in its cluster.*task_type and task_id"),
+        (simple(TWO, task_type="worker"), "which of the 2"),
+        (simple(TWO | {"ps": ["127.0.0.1:2224"]}, task_type="ps"), "the job 'ps'"),
+        (simple(TWO, task_type="worker", task_id=1), "already started"),
+    ],
+)
+def test_says_what_is_wrong_with_a_resolver(resolver, message):
+    with pytest.raises(dr.MeshError, match=message):
+        dr.initialize(resolver)
