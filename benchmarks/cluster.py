@@ -14,9 +14,8 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 
-from tests.cluster.launch import launch
+from tests.cluster.launch import logs_of_workers
 
 WORKLOADS = {
     "wide": "MLP, 12 layers of 512, 512 rows",
@@ -60,12 +59,7 @@ def launch_processes(job):
     if os.readlink("/proc/self/ns/net") == json.loads(job)["outer_network"]:
         sys.exit("The benchmark slows its loopback interface, so it needs a network of its own.")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    with tempfile.TemporaryDirectory() as logs:
-        results = launch(["-m", "benchmarks.cluster_worker", job], {"worker": 2}, logs)
-    for code, log in results:
-        if code != 0:
-            sys.exit(log)
-    print(results[0][1])
+    print(logs_of_workers(["-m", "benchmarks.cluster_worker", job], 2)[0])
 
 
 def print_table(records, flags):

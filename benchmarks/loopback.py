@@ -10,10 +10,9 @@ a case is more than 20% off. Needs Linux.
 import json
 import pathlib
 import sys
-import tempfile
 import time
 
-from tests.cluster.launch import launch
+from tests.cluster.launch import logs_of_workers
 
 PROCESSES, SIZE, CALLS, TOLERANCE = 4, 1024, 5, 0.2
 
@@ -67,12 +66,8 @@ def work():
 
 
 def main():
-    with tempfile.TemporaryDirectory() as logs:
-        results = launch(["-m", "benchmarks.loopback", "work"], {"worker": PROCESSES}, logs)
-    for code, log in results:
-        if code != 0:
-            sys.exit(log)
-    cases = [json.loads(line[5:]) for line in results[0][1].splitlines() if line[:5] == "CASE "]
+    log = logs_of_workers(["-m", "benchmarks.loopback", "work"], PROCESSES)[0]
+    cases = [json.loads(line[5:]) for line in log.splitlines() if line[:5] == "CASE "]
     print("| Case | Planned bytes a device | Measured | Ratio | ms a call |\n|---|---|---|---|---|")
     for name, planned, measured, seconds in cases:
         ratio = measured / planned

@@ -15,12 +15,11 @@ import os
 import pathlib
 import statistics
 import sys
-import tempfile
 import time
 
 from benchmarks.cluster import LOSS_TOLERANCE, some_of
 from benchmarks.planned_memory import status_bytes
-from tests.cluster.launch import launch
+from tests.cluster.launch import logs_of_workers
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble")
 
@@ -101,13 +100,8 @@ def work(flags):
 
 def run(*arguments):
     """Each process's record."""
-    with tempfile.TemporaryDirectory() as logs:
-        command = ["-m", "benchmarks.pipeline", *sys.argv[1:], *arguments, "--work"]
-        results = launch(command, {"worker": 2}, logs)
-    for code, log in results:
-        if code != 0:
-            sys.exit(log)
-    return [json.loads(log.partition("ROW ")[2].splitlines()[0]) for _, log in results]
+    logs = logs_of_workers(["-m", "benchmarks.pipeline", *sys.argv[1:], *arguments, "--work"], 2)
+    return [json.loads(log.partition("ROW ")[2].splitlines()[0]) for log in logs]
 
 
 def print_speed():

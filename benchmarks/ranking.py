@@ -13,10 +13,9 @@ import json
 import os
 import statistics
 import sys
-import tempfile
 import time
 
-from tests.cluster.launch import launch
+from tests.cluster.launch import logs_of_workers
 
 ROUNDS, NOISE = 15, 0.1
 
@@ -101,12 +100,7 @@ def work():
 
 
 def main():
-    with tempfile.TemporaryDirectory() as logs:
-        results = launch(["-m", "benchmarks.ranking", "work"], {"worker": 2}, logs)
-    for code, log in results:
-        if code != 0:
-            sys.exit(log)
-    lines = results[0][1].splitlines()
+    lines = logs_of_workers(["-m", "benchmarks.ranking", "work"], 2)[0].splitlines()
     rates, *rows = [json.loads(line[4:]) for line in lines if line.startswith("ROW ")]
     print(f"{rates[1]}\n\n| Model | Plan | Estimated ms | Measured ms |\n|---|---|---|---|")
     for title, name, estimate, seconds in sorted(rows, key=lambda row: (row[0], row[2])):

@@ -1,49 +1,33 @@
-"""Starts the processes of a cluster on the loopback interface."""
+"""Runs a cluster with the package's launcher, and gives each process's log."""
 
-import contextlib
-import json
-import os
 import pathlib
-import socket
-import subprocess
 import sys
-import time
+import tempfile
 
 ROOT = pathlib.Path(__file__).parents[2]
 
 
-def free_addresses(count):
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
+def launch(arguments, jobs, logs, seconds=420, keep_going=False):
+    """Runs `python *arguments` in each process of `jobs`, such as {"worker": 2}, on CPUs.
 
-
-def launch(arguments, jobs, logs, seconds=420):
-    """Runs `python *arguments` in each process of `jobs`, such as {"worker": 2}.
-
-    Returns each one's exit code, None if it had to be ended, and what it printed.
+    Returns each one's exit code and what it printed. The logs stay in a new folder in `logs`.
     """
-    addresses = iter(free_addresses(sum(jobs.values())))
-    cluster = {job: [next(addresses) for _ in range(count)] for job, count in jobs.items()}
-    tasks = [{"type": job, "index": i} for job, count in jobs.items() for i in range(count)]
-    files = [pathlib.Path(logs, f"process-{i}.log") for i in range(len(tasks))]
-    processes, deadline = [], time.monotonic() + seconds
-    try:
-        for task, file in zip(tasks, files):
-            config = json.dumps({"cluster": cluster, "task": task})
-            env = os.environ | {"TF_CONFIG": config, "no_grpc_proxy": "127.0.0.1"}
-            with file.open("w") as log:
-                command = [sys.executable, "-u", *map(str, arguments)]
-                processes.append(
-                    subprocess.Popen(command, env=env, cwd=ROOT, stdout=log, stderr=log)
-                )
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            for process in processes:
-                process.wait(deadline - time.monotonic())
-        return [(process.poll(), file.read_text()) for process, file in zip(processes, files)]
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+    # A benchmark's processes import this file, and choose their cores before TensorFlow is loaded.
+    from tf_dtensor_rewrite.launch import run
+
+    folder = pathlib.Path(tempfile.mkdtemp(prefix="logs-", dir=logs))
+    options = {"echo": False, "timeout": seconds, "keep_going": keep_going, "gpus_per_process": 0}
+    codes = run(arguments, jobs, cwd=ROOT, log_dir=folder, **options).returncodes
+    return [
+        (code, (folder / f"{name.replace(':', '-')}.log").read_text(errors="replace"))
+        for name, code in codes.items()
+    ]
+
+
+def logs_of_workers(arguments, count):
+    """What each process printed. If any fails, this exits with the logs of those that did."""
+    with tempfile.TemporaryDirectory() as logs:
+        results = launch(arguments, {"worker": count}, logs)
+    if failed := [log for code, log in results if code]:
+        sys.exit("\n".join(failed))
+    return [log for _, log in results]

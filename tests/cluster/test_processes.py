@@ -19,7 +19,7 @@ def run(folder, jobs, device_count, *acts):
     """What each process reported, with its exit code and its whole log."""
     arguments = ["-m", "tests.cluster.worker", folder, device_count, *acts]
     reports = []
-    for code, log in launch(arguments, jobs, folder):
+    for code, log in launch(arguments, jobs, folder, keep_going=True):
         found = [json.loads(line[7:]) for line in log.splitlines() if line.startswith("RESULT ")]
         reports.append(dict(found) | {"exit code": code, "log": log})
     return reports

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(480)
 
 def run(folder, mode):
     arguments = ["-m", "tests.cluster.saving_worker", folder, mode]
-    return launch(arguments, {"chief": 1, "worker": 1}, folder)
+    return launch(arguments, {"chief": 1, "worker": 1}, folder, keep_going=True)
 
 
 def test_a_cluster_saves_in_the_background_and_on_preemption(tmp_path):
