@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_dtensor_rewrite import progress
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.cost.hardware import Hardware
 from tf_dtensor_rewrite.grappler_like import pipeline
@@ -50,6 +51,7 @@ def auto_layouts(
     return auto_plan(fn, *args, mesh=mesh, variables=variables, **options).arguments
 
 
+@progress.job()
 def auto_plan(
     fn: Callable[..., Any],
     *args: Any,
@@ -71,8 +73,9 @@ def auto_plan(
     checked_options(mesh, memory_limit, hardware)
     function = fn if isinstance(fn, Function) else Function(fn)
     config, arguments = config or function.config, function.arguments(args, {})
-    traced = trace(function.plain, arguments)
-    graph = pipeline.simplify(traced.graph, config)
+    with progress.step("Tracing for the layout search"):
+        traced = trace(function.plain, arguments)
+        graph = pipeline.simplify(traced.graph, config)
 
     dense, places = _dense(arguments)
     used = _variables(traced, len(arguments.tensors))

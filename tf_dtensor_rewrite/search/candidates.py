@@ -19,6 +19,7 @@ import math
 import numbers
 from collections.abc import Collection, Mapping
 
+from tf_dtensor_rewrite import progress
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.cost.hardware import Hardware
 from tf_dtensor_rewrite.cost.units import in_bytes
@@ -47,6 +48,7 @@ _SMALL_GRAPH = 2000
 """Up to this many ops, lowering is so quick that every variant is tried."""
 
 
+@progress.step("Searching layouts")
 def search(
     graph: Graph,
     free: Mapping[int, int],
@@ -95,7 +97,9 @@ def _consider_solutions(judge: Judge, batch: Collection[int], *, thorough: bool)
     solver = Solver(problem, Prices(mesh, judge.hardware, config), batch)
 
     def solve(terms: Terms) -> Verdict | None:
-        verdict = judge.consider_solution(solver.solve(terms))
+        with progress.step(f"Solving for candidate {judge.lowered + 1}"):
+            solution = solver.solve(terms)
+        verdict = judge.consider_solution(solution)
         if verdict and thorough:
             judge.consider_layouts(verdict.layouts)
         return verdict

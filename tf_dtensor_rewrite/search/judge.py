@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Hashable, Mapping
 
+from tf_dtensor_rewrite import progress
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.cost.hardware import Hardware
 from tf_dtensor_rewrite.errors import LayoutError, MemoryLimitError, UnsupportedError
@@ -47,6 +48,7 @@ class Judge:
         best: The fastest plan that fits, or failing that the smallest.
         best_portable: The same among the plans that follow from their layouts alone.
         least_bytes: The least memory found for a candidate that recomputing could not make fit.
+        lowered: How many candidates have been lowered.
     """
 
     graph: Graph
@@ -61,6 +63,7 @@ class Judge:
     best_portable: tuple[Verdict, Program] | None = None
     refusal: ValueError | None = None
     least_bytes: float = math.inf
+    lowered: int = 0
 
     def consider_layouts(self, layouts: Mapping[int, Layout]) -> Verdict | None:
         """Judges what propagation makes of the parameters' layouts.
@@ -115,8 +118,10 @@ class Judge:
             given = {i: SearchedLayout(layout, solution.decisions) for i, layout in layouts.items()}
         graph = with_layouts(self.graph, {i: given[leader] for i, leader in self.free.items()})
         shapes = [value.shape for value in graph.params + graph.results]
+        self.lowered += 1
         try:
-            graph = pipeline.partition(graph, self.mesh, self.config)
+            with progress.step(f"Lowering candidate {self.lowered}"):
+                graph = pipeline.partition(graph, self.mesh, self.config)
         except MemoryLimitError as error:
             self.least_bytes = min(self.least_bytes, error.least_bytes)
             return None

@@ -11,6 +11,7 @@ import functools
 import math
 from collections.abc import Callable
 
+from tf_dtensor_rewrite import progress
 from tf_dtensor_rewrite.cost.memory import Timeline, timeline
 from tf_dtensor_rewrite.cost.totals import Devices
 from tf_dtensor_rewrite.cost.units import in_bytes
@@ -24,7 +25,6 @@ from tf_dtensor_rewrite.targets.traits import traits_of
 
 _STEPS = 15
 """The share that is recomputed goes from none to all in this many steps."""
-
 
 _LITTLE_GAIN = 0.99
 _LARGEST_JUMP = 8
@@ -43,7 +43,13 @@ def fit_memory(program: Graph, limit: float | None, schedule: Callable[[Graph], 
     usual = Chunking(max((traits_of(mesh).chunk_bytes for mesh in program.meshes()), default=1))
     if limit is None:
         return open_random_blocks(chunk_chains(program, usual))
+    with progress.step(f"Fitting {in_bytes(limit)} a device"):
+        return _fitted(program, usual, limit, schedule)
 
+
+def _fitted(
+    program: Graph, usual: Chunking, limit: float, schedule: Callable[[Graph], Graph]
+) -> Graph:
     def measure(trial: Graph) -> Timeline:
         trial = schedule(trial)
         return timeline(trial, Devices(trial.meshes()))
@@ -55,17 +61,22 @@ def fit_memory(program: Graph, limit: float | None, schedule: Callable[[Graph], 
     def thrifty(chunking: Chunking, share: float) -> Graph:
         return shard_gradients(recompute(chunked(chunking).copy(), share))
 
+    def measure_thrifty(chunking: Chunking, share: float) -> Timeline:
+        chunks = in_bytes(chunking.chunk_bytes)
+        with progress.step(f"Trying chunks of {chunks} with {share:.0%} recomputed"):
+            return measure(thrifty(chunking, share))
+
     least = measure(chunked(usual).copy())
     if least.bytes.max() <= limit:
         return chunked(usual)
     for chunking in _ever_more_eager(usual, int(least.bytes.max())):
-        if (found := measure(thrifty(chunking, 1))).bytes.max() > limit:
+        if (found := measure_thrifty(chunking, 1)).bytes.max() > limit:
             least = min(least, found, key=lambda each: each.bytes.max())
             continue
         too_little, enough = -1, _STEPS
         while enough - too_little > 1:
             middle = (too_little + enough) // 2
-            fits = measure(thrifty(chunking, middle / _STEPS)).bytes.max() <= limit
+            fits = measure_thrifty(chunking, middle / _STEPS).bytes.max() <= limit
             too_little, enough = (too_little, middle) if fits else (middle, enough)
         return thrifty(chunking, enough / _STEPS)
     raise _refusal(limit, least)
@@ -85,7 +96,9 @@ def fit_by_microbatches(partition: Callable[[int], Graph], limit: float) -> Grap
     count, smallest = 1, None
     while True:
         try:
-            return partition(count)
+            how = f"in {count} micro-batches" if count > 1 else "with the batch whole"
+            with progress.step(f"Planning {how}"):
+                return partition(count)
         except MemoryLimitError as refusal:
             if smallest and refusal.least_bytes > _LITTLE_GAIN * smallest.least_bytes:
                 raise min(smallest, refusal, key=lambda each: each.least_bytes) from None
