@@ -5,6 +5,9 @@ import sys
 
 import numpy as np
 import tensorflow as tf
+from google.protobuf import text_format
+
+from tf_dtensor_rewrite import tf_private
 
 MEGATRON = ("--mesh=model=4", "--layout=.*up/kernel=,model", "--layout=.*down/kernel=model,")
 
@@ -34,6 +37,24 @@ def save(model, path, **signatures):
 
 def signature(path, name="serving_default"):
     return tf.saved_model.load(str(path)).signatures[name]
+
+
+def meta_graph(path):
+    return tf_private.SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0]
+
+
+def serve_in_session(path, name, config_file=None, /, **inputs):
+    """Runs a signature through the graph and the saver, as TensorFlow Serving does.
+
+    The session has the config in that file, or else the model's own, or else the default.
+    """
+    file, config = config_file or path / "mesh_session_config.pbtxt", tf.compat.v1.ConfigProto()
+    if file.exists():
+        text_format.Parse(file.read_text(), config)
+    with tf.compat.v1.Session(graph=tf.Graph(), config=config) as session:
+        meta = tf.compat.v1.saved_model.load(session, ["serve"], str(path)).signature_def[name]
+        feeds = {meta.inputs[key].name: value for key, value in inputs.items()}
+        return session.run({key: info.name for key, info in meta.outputs.items()}, feeds)
 
 
 def assert_same(got, want, tol=1e-5):

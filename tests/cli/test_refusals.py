@@ -4,12 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
 from tests.cli.models import MEGATRON, signature
-from tf_dtensor_rewrite.cli import checkpoint, main
-from tf_dtensor_rewrite.cli.destination import staged
+from tf_dtensor_rewrite import progress
+from tf_dtensor_rewrite.cli import checkpoint
+from tf_dtensor_rewrite.cli.location import Location
+from tf_dtensor_rewrite.cli.staging import staged
+from tf_dtensor_rewrite.grappler_like.pipeline import PASSES
 
 X = 'node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }\n'
 
@@ -147,7 +151,7 @@ def test_overwrite_keeps_all_that_is_not_the_old_model(mlp, tmp_path, convert):
         ("--output=missing/../photos", "no SavedModel"),
         ("--output=photos/cat", "is a file"),
         ("--output=weights", "input is never"),
-        ("--output=gs://bucket/model", "is a URL"),
+        ("--output=nosuch://bucket/model", "scheme 'nosuch' not implemented"),
         ("--report=pipe", "not a regular file"),
         ("--report=run.flags", "a flag file"),
         ("--report=out/saved_model.pb", "would replace"),
@@ -170,18 +174,25 @@ def test_not_even_overwrite_loses_other_files(mlp, tmp_path, refusal, monkeypatc
 
 def test_what_appears_during_a_conversion_is_not_replaced(tmp_path):
     path = tmp_path / "plan.html"
-    with pytest.raises(ValueError, match="--overwrite"), staged(path, overwrite=False) as new:
+    with (
+        pytest.raises(ValueError, match="--overwrite"),
+        staged(Location.of(path), overwrite=False) as new,
+    ):
         new.write_text("ours")
         path.write_text("theirs")
     assert contents(tmp_path) == {path.relative_to(tmp_path): b"theirs"}
 
 
 def test_a_long_conversion_shows_progress_at_any_path(mlp, tmp_path, convert, monkeypatch):
-    monkeypatch.setattr(main, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_SHORTEST_WAIT", 0.001)
+    monkeypatch.setattr(progress, "_LONGEST_WAIT", 0.001)
+    monkeypatch.setitem(PASSES, "check_tpu_kernels", lambda graph, _: time.sleep(0.2) or graph)
     source = shutil.copytree(mlp, tmp_path / "modèle un")
     convert(source, *MEGATRON, "--verify", f"--report={tmp_path}/là bas/plan.html", name="là bas")
     assert "Partitioning serving_default" in convert.printed.err
     assert "up/kernel" in (tmp_path / "là bas" / "plan.html").read_text()
+    convert(source, *MEGATRON, "--quiet")
+    assert convert.printed == ("", "")
 
 
 def test_the_help_is_short_and_has_an_example():

@@ -13,26 +13,14 @@ from tests.cli.models import (
     Mlp,
     assert_same,
     in_clean_process,
+    meta_graph,
     normal,
     op_types,
     pieces,
     save,
+    serve_in_session,
     signature,
 )
-from tf_dtensor_rewrite import tf_private
-
-
-def meta_graph(path):
-    return tf_private.SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0]
-
-
-def serve_in_session(path, name, **inputs):
-    """Runs a signature through the graph and the saver, as TensorFlow Serving does."""
-    config = tf.compat.v1.ConfigProto(device_count={"CPU": 4})
-    with tf.compat.v1.Session(graph=tf.Graph(), config=config) as session:
-        meta = tf.compat.v1.saved_model.load(session, ["serve"], str(path)).signature_def[name]
-        feeds = {meta.inputs[key].name: value for key, value in inputs.items()}
-        return session.run({key: info.name for key, info in meta.outputs.items()}, feeds)
 
 
 @pytest.mark.parametrize("backend", ["local", "raw_ops"])
@@ -55,12 +43,6 @@ x = tf.random.normal([3, 6])
 np.testing.assert_allclose(new(x=x)["y"], old(x=x)["y"], atol=1e-5)
 """
     in_clean_process(code, mlp, convert(mlp, *MEGATRON), devices=4)
-
-
-def test_it_runs_in_a_session(mlp, convert):
-    x = normal(2, 6).numpy()
-    new = serve_in_session(convert(mlp, *MEGATRON), "serving_default", x=x)
-    assert_same(new, serve_in_session(mlp, "serving_default", x=x))
 
 
 def test_each_block_is_stored_once_however_many_devices_hold_it(mlp, convert):

@@ -6,8 +6,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.cli.models import MEGATRON, assert_same, normal, op_types, save, signature
-from tests.cli.test_saved_model import meta_graph, serve_in_session
+from tests.cli.models import (
+    MEGATRON,
+    assert_same,
+    meta_graph,
+    normal,
+    op_types,
+    save,
+    serve_in_session,
+    signature,
+)
 
 
 class Stack(tf.Module):
@@ -105,7 +113,8 @@ def test_a_loaded_model_is_checkpointed_and_saved_again(tmp_path, stack, convert
     gc.collect()
     for model in (loaded, restored, again):
         assert_same(model.signatures["serve"](x=x), want, 1e-4)
-    served = serve_in_session(tmp_path / "again", "serve", x=x.numpy())
+    config_file = tmp_path / "out" / "mesh_session_config.pbtxt"
+    served = serve_in_session(tmp_path / "again", "serve", config_file, x=x.numpy())
     np.testing.assert_allclose(served["y"], want["y"], 1e-4, 1e-4)
     again.pieces.release()
     assert_same(loaded.signatures["serve"](x=x), want, 1e-4)

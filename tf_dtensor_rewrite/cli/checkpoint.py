@@ -1,19 +1,18 @@
 """Reads and writes the checkpoint of a SavedModel tensor by tensor, to keep memory low."""
 
-import shutil
 from collections.abc import Iterable
-from pathlib import Path
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite.cli.gist import gist
+from tf_dtensor_rewrite.cli.location import Location
 from tf_dtensor_rewrite.tf_private import TrackableObjectGraph
 
 _SHARD_BYTES = 64 << 20
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 
-def read(model: Path, key: str, dtype: tf.DType) -> tf.Tensor:
+def read(model: Location, key: str, dtype: tf.DType) -> tf.Tensor:
     try:
         with tf.device("CPU:0"):
             return tf.raw_ops.RestoreV2(
@@ -26,20 +25,21 @@ def read(model: Path, key: str, dtype: tf.DType) -> tf.Tensor:
         ) from None
 
 
-def keys_by_object(model: Path) -> dict[int, str]:
+def keys_by_object(model: Location) -> dict[int, str]:
     """The key of each variable, by its number, which is the same in the SavedModel's objects."""
     objects = TrackableObjectGraph.FromString(read(model, _OBJECT_GRAPH, tf.string).numpy())
     return {i: n.attributes[0].checkpoint_key for i, n in enumerate(objects.nodes) if n.attributes}
 
 
-def dtypes(model: Path) -> dict[str, tf.DType]:
+def dtypes(model: Location) -> dict[str, tf.DType]:
     """The dtype under each key."""
-    return dict(tf.train.load_checkpoint(_prefix(model)).get_variable_to_dtype_map())
+    reader = tf.compat.v1.train.NewCheckpointReader(_prefix(model))
+    return dict(reader.get_variable_to_dtype_map())
 
 
-def replace(model: Path, tensors: Iterable[tuple[str, tf.Tensor]]) -> None:
+def replace(model: Location, tensors: Iterable[tuple[str, tf.Tensor]]) -> None:
     """Gives a model a new checkpoint. The old one can be read until the last tensor is written."""
-    scratch = model / "variables.new"
+    scratch = model / "new_variables"
     scratch.mkdir()
     shards: list[str] = []
     pending: dict[str, tf.Tensor] = {}
@@ -65,9 +65,10 @@ def replace(model: Path, tensors: Iterable[tuple[str, tf.Tensor]]) -> None:
                 size = 0
         if pending:
             flush()
-        shutil.rmtree(model / "variables")
+        (model / "variables").remove()
         tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=shards, destination_prefix=_prefix(model))
+    scratch.remove()
 
 
-def _prefix(model: Path) -> str:
+def _prefix(model: Location) -> str:
     return str(model / "variables" / "variables")

@@ -3,8 +3,9 @@
 import functools
 import itertools
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
+from tf_dtensor_rewrite import progress
 from tf_dtensor_rewrite.cli import auto, meshes, unknown_sizes
 from tf_dtensor_rewrite.cli.boundary import with_whole_tensors
 from tf_dtensor_rewrite.cli.matching import check_sizes_are_known, pinning_advice
@@ -21,14 +22,11 @@ from tf_dtensor_rewrite.grappler_like.plan.layout_lattice import fitted
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program, warn_of_large_gathers
 
-Progress = Callable[[str], None]
-
 
 def plan(
     entries: Sequence[Entry],
     given: Sequence[Mesh],
     config: Config,
-    progress: Progress,
     *,
     replicate: bool,
     search: auto.Search | None,
@@ -43,8 +41,8 @@ def plan(
     frozen = auto.open_constants(entries, given[0]) if search and len(given) == 1 else set()
     graphs = {}
     for entry in entries:
-        progress(f"Simplifying {entry.name}")
-        graphs[entry] = pipeline.simplify(entry.graph(), config)
+        with progress.step(f"Simplifying {entry.name}"):
+            graphs[entry] = pipeline.simplify(entry.graph(), config)
     sources = {entry: list(entry.parameters.values()) for entry in entries}
     default = _default_mesh(given, list(graphs.values()))
 
@@ -57,12 +55,10 @@ def plan(
 
     for entry, graph in graphs.items():
         meshes.adopt_annotations(graph, sources[entry])
-    programs = {}
-    for entry in entries:
+
+    def planned(entry: Entry) -> Program:
         if search:
-            progress(f"Searching layouts for {entry.name}")
             search.choose_layouts(with_layouts(entry), sources[entry], default, config, frozen)
-        progress(f"Partitioning {entry.name}")
         if replicate:
             meshes.replicate_variables(with_layouts(entry), sources[entry], default)
         graph = with_layouts(entry)
@@ -73,7 +69,12 @@ def plan(
         entry.shapes = [value.shape and value.dims for value in graph.results]
         graph = _partition(graph, sources[entry], default, config)
         warn_of_large_gathers(graph)
-        programs[entry] = Program(graph, functools.partial(export_graph, graph), shapes)
+        return Program(graph, functools.partial(export_graph, graph), shapes)
+
+    programs = {}
+    for entry in entries:
+        with progress.step(f"Partitioning {entry.name}"):
+            programs[entry] = planned(entry)
     return programs
 
 
@@ -92,9 +93,7 @@ def _partition(graph: Graph, sources: Sequence[Source], mesh: Mesh, config: Conf
         ) from None
 
 
-def lower(
-    programs: dict[Entry, Program], config: Config, progress: Progress
-) -> dict[Entry, Converted]:
+def lower(programs: dict[Entry, Program], config: Config) -> dict[Entry, Converted]:
     """One back end serves all entries, so that no two of their transfers share a key."""
     together = Graph(nodes=[node for program in programs.values() for node in program.graph.nodes])
     for mesh in together.meshes():
@@ -108,8 +107,8 @@ def lower(
         backend.instances = _StoredInstances(programs.values())
     converted = {}
     for entry, program in programs.items():
-        progress(f"Lowering {entry.name}")
-        lowered = pipeline.finish(program.graph, backend, config)
+        with progress.step(f"Lowering {entry.name}"):
+            lowered = pipeline.finish(program.graph, backend, config)
         sources, shapes = list(entry.parameters.values()), entry.shapes
         converted[entry] = with_whole_tensors(lowered, program.graph, backend, sources, shapes)
     return converted

@@ -10,9 +10,10 @@ spaces and backslashes. So regular expressions and paths can be written as they 
 
 import re
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
-_PATH_FLAGS = ("input", "output", "report", "dump_dir", "save_layouts", "flagfile")
+from tf_dtensor_rewrite.cli.location import Location
+
+_PATH_FLAGS = ("input", "output", "report", "dump_dir", "save_layouts", "verify_inputs", "flagfile")
 
 _COMMAND = re.compile(r"(\$ )?(tf-dtensor-rewrite|python3? -m tf_dtensor_rewrite)(\s+|$)")
 _DASHES = r"(?:--?|\N{EN DASH}|\N{EM DASH})"  # Word processors turn two hyphens into a dash.
@@ -25,14 +26,14 @@ _QUOTED = re.compile(
 )
 
 
-def read(file: Path, known: Collection[str]) -> list[str]:
+def read(file: Location, known: Collection[str]) -> list[str]:
     """The file's flags as `--name=value` or `--name`. `known` has the names of all flags."""
     try:
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
+        lines = file.read_bytes().decode("utf-8-sig").splitlines()
     except UnicodeDecodeError:
         raise ValueError(f"The flag file {file} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
-        raise ValueError(f"Cannot read the flag file {file}: {error.strerror}.") from None
+        raise ValueError(f"Cannot read the flag file {file}: {error.strerror or error}.") from None
     # One dash may be part of a value, as in "model -v2", unless a flag's name follows it.
     names = "|".join(map(re.escape, known))
     next_flag = re.compile(rf"{_QUOTES}?(?:--[A-Za-z]|{_DASHES}(?:no)?(?:{names})(?![^\s=]))")

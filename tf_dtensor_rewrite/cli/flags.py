@@ -3,12 +3,12 @@
 import dataclasses
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from tf_dtensor_rewrite.cli import auto, flag_file
+from tf_dtensor_rewrite.cli.location import Location
 from tf_dtensor_rewrite.config import Config
 
 MAX_FLAGFILE_DEPTH = 16
@@ -35,6 +35,7 @@ Example:
   --outputs=Y,Z         The tensors and ops of a GraphDef that will be fetched.
   --report=FILE         Writes the plan as a web page.
   --verify              Compares the old model with the new on seeded inputs.
+  --verify_inputs=FILE  Compares them on these: an .npz, or a TFRecord file of examples. Repeats.
   --passes=A,B          Runs only these passes.
   --dump_dir=DIR        Writes the graph there after each pass.
   --flagfile=FILE       Reads flags from a file. # starts a comment.
@@ -46,7 +47,7 @@ _Define = Callable[..., Any]
 _FLAGS: list[tuple[_Define, Any, str]] = [
     (flags.DEFINE_string, None, "input output report dump_dir memory_limit"),
     (flags.DEFINE_string, None, " ".join(auto.FLAGS)),
-    (flags.DEFINE_multi_string, [], "mesh layout input_shape"),
+    (flags.DEFINE_multi_string, [], "mesh layout input_shape verify_inputs"),
     (flags.DEFINE_list, [], "signatures outputs passes"),
     (flags.DEFINE_bool, False, "overwrite verify quiet debug help"),
 ]
@@ -70,7 +71,7 @@ def parse(argv: Sequence[str]) -> flags.FlagValues:
         flags.DEFINE_alias(alias, name, flag_values=values)
     for name, default in _config_defaults().items():
         _BY_TYPE.get(type(default), flags.DEFINE_string)(name, None, "", flag_values=values)
-    files: list[Path] = []
+    files: list[Location] = []
     arguments = list(_with_flag_files(argv, list(values), files))
     try:
         _, *strays = values(["", *arguments])
@@ -78,6 +79,8 @@ def parse(argv: Sequence[str]) -> flags.FlagValues:
         raise ValueError(f"{str(error).rstrip('.')}. See --help.") from None
     if strays:
         raise ValueError(f"{strays[0][:200]!r} is not a flag. Write --name=value; see --help.")
+    if values.verify_inputs:
+        values["verify"].parse(True)
     flags.DEFINE_multi_string("flag_files", list(map(str, files)), "", flag_values=values)
     return values
 
@@ -105,7 +108,7 @@ def _config_defaults() -> dict[str, Any]:
 
 
 def _with_flag_files(
-    argv: Sequence[str], known: Sequence[str], files: list[Path], depth: int = 0
+    argv: Sequence[str], known: Sequence[str], files: list[Location], depth: int = 0
 ) -> Iterator[str]:
     """The arguments, with each --flagfile replaced by its flags and added to `files`."""
     args = iter(argv)
@@ -118,6 +121,6 @@ def _with_flag_files(
                 f"Flag files nest over {MAX_FLAGFILE_DEPTH} deep at {arg}. Does one name itself?"
             )
         else:
-            files.append(Path(path if equals else next(args, "")).expanduser())
+            files.append(Location.of(path if equals else next(args, "")))
             inner = flag_file.read(files[-1], [*known, "flagfile"])
             yield from _with_flag_files(inner, known, files, depth + 1)

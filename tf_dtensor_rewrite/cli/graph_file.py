@@ -1,15 +1,17 @@
 """A GraphDef in binary or text: reads it, and writes what it becomes."""
 
 import dataclasses
+import io
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 from google.protobuf import message, text_format
 
 from tf_dtensor_rewrite.cli.boundary import block_of
+from tf_dtensor_rewrite.cli.location import Location
 from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Rewrite, Runner, Source, sources_of
+from tf_dtensor_rewrite.cli.serving import session_config
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.exporter import export_graph
@@ -22,7 +24,7 @@ _IS_TEXT = {".pb": False, ".pbtxt": True, ".txtpb": True, ".textproto": True, ".
 class GraphFile:
     """The tensors among the outputs are one entry. Each op, such as an initialiser, is another."""
 
-    def __init__(self, path: Path, outputs: Sequence[str]) -> None:
+    def __init__(self, path: Location, outputs: Sequence[str]) -> None:
         self.path, self.outputs = path, list(dict.fromkeys(filter(None, outputs)))
         self.graph_def, self.is_text = _read(path)
         if not self.outputs:
@@ -47,7 +49,7 @@ class GraphFile:
         users = graph.users()
         return {n: sources[n] for n, v in params.items() if users[v] or v in graph.results}
 
-    def write(self, converted: Mapping[Entry, Converted], path: Path) -> None:
+    def write(self, converted: Mapping[Entry, Converted], path: Location) -> None:
         feeds = list(dict.fromkeys(feed for each in converted.values() for feed in each.feeds))
         # What stays whole keeps its own node, and with it its name and any default value.
         whole = [feed for feed in feeds if not feed.device]
@@ -72,7 +74,7 @@ class GraphFile:
                 graph.nodes.append(Node("NoOp", [], {}, [], entry.name, controls=(*part.targets,)))
         self._save(export_graph(graph, names, annotate=False), path)
 
-    def write_after_passes(self, rewrite: Rewrite, path: Path) -> None:
+    def write_after_passes(self, rewrite: Rewrite, path: Location) -> None:
         graph_def = self._pinned()
         layouts = {s.name: s.layout for s in sources_of(self.entries) if s.layout}
         for node in graph_def.node:
@@ -89,13 +91,13 @@ class GraphFile:
                 node.attr["shape"].shape.CopyFrom(shape)
         return self.graph_def
 
-    def _save(self, graph_def: GraphDef, path: Path) -> None:
+    def _save(self, graph_def: GraphDef, path: Location) -> None:
         if _IS_TEXT.get(path.suffix.lower(), self.is_text):
-            path.write_text(text_format.MessageToString(graph_def), encoding="utf-8")
+            path.write_text(text_format.MessageToString(graph_def))
         else:
             path.write_bytes(graph_def.SerializeToString(deterministic=True))
 
-    def runner(self, path: Path) -> Runner:
+    def runner(self, path: Location) -> Runner:
         graph_def, _ = _read(path)
         for nodes in (graph_def.node, *(each.node_def for each in graph_def.library.function)):
             for node in nodes:
@@ -106,8 +108,7 @@ class GraphFile:
                     node.attr["T"].type = dtype
         with tf.Graph().as_default() as graph:
             tf.graph_util.import_graph_def(graph_def, name="")
-        cpus = {"CPU": len(tf.config.list_logical_devices("CPU"))}
-        options = tf.compat.v1.ConfigProto(device_count=cpus, allow_soft_placement=True)
+        options = session_config(len(tf.config.list_logical_devices("CPU")))
         session = tf.compat.v1.Session(graph=graph, config=options)
 
         def run(entry: Entry, inputs: Mapping[Source, np.ndarray]) -> Mapping[str, np.ndarray]:
@@ -125,15 +126,16 @@ def _fetch(output: str) -> str:
     return output if ":" in output else f"{output}:0"
 
 
-def _read(path: Path) -> tuple[GraphDef, bool]:
+def _read(path: Location) -> tuple[GraphDef, bool]:
     """The graph in a file, and whether the file is text."""
+    data = path.read_bytes()
     try:
-        graph_def, is_text = GraphDef.FromString(path.read_bytes()), False
+        graph_def, is_text = GraphDef.FromString(data), False
     except message.DecodeError:
         graph_def = GraphDef()
     if not graph_def.node or not all(node.name and node.op for node in graph_def.node):
         try:
-            text = path.read_text(encoding="utf-8-sig")
+            text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
             graph_def, is_text = text_format.Parse(text, GraphDef()), True
         except (UnicodeDecodeError, text_format.ParseError, RecursionError) as error:
             detail = f" As text: {str(error)[:200]}" if _IS_TEXT.get(path.suffix.lower()) else ""

@@ -3,23 +3,30 @@
 import contextlib
 import functools
 import itertools
-import re
 import signal
 import sys
-import time
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
 from google.protobuf import text_format
 
-from tf_dtensor_rewrite import grappler_like
-from tf_dtensor_rewrite.cli import auto, convert, destination, flags, matching, syntax
+from tf_dtensor_rewrite import grappler_like, progress
+from tf_dtensor_rewrite.cli import (
+    auto,
+    convert,
+    destination,
+    flags,
+    matching,
+    serving,
+    staging,
+    syntax,
+    verify_inputs,
+)
 from tf_dtensor_rewrite.cli.auto import AUTO
 from tf_dtensor_rewrite.cli.gist import gist
 from tf_dtensor_rewrite.cli.graph_file import GraphFile
+from tf_dtensor_rewrite.cli.location import Location
 from tf_dtensor_rewrite.cli.model import Model, Rewrite, sources_of
 from tf_dtensor_rewrite.cli.saved_model import SavedModel
 from tf_dtensor_rewrite.cli.verify import verify
@@ -29,9 +36,6 @@ from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.exporter import export_graph
 from tf_dtensor_rewrite.layouts import Mesh, configure_cpu_devices
 from tf_dtensor_rewrite.report import page
-
-_QUIET_SECONDS = 1.0
-"""A conversion that is over by then shows no progress."""
 
 _SPARE_CPUS = 64
 """For --verify: the graph's own meshes are read only after the number of devices is fixed."""
@@ -50,7 +54,7 @@ def main(argv: Sequence[str]) -> int:
         if options.help:
             print(flags.usage())
             return 0
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), progress.job(quiet=options.quiet):
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
             _execute(options)
         return 0
@@ -65,9 +69,8 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _execute(options: Any) -> None:
-    progress = _progress(options.quiet)
     source, targets = _paths(options)
-    staged = functools.partial(destination.staged, overwrite=options.overwrite)
+    staged = functools.partial(staging.staged, overwrite=options.overwrite)
     meshes = syntax.parse_meshes(options.mesh)
     layouts = [syntax.parse_layout(text, meshes) for text in options.layout if text != AUTO]
     pins = [syntax.parse_input_shape(text) for text in options.input_shape]
@@ -77,64 +80,63 @@ def _execute(options: Any) -> None:
     if options.verify:
         _provide_devices(meshes)
 
-    progress(f"Reading {source}")
-    model = _read(source, options)
+    with progress.step(f"Reading {source}"):
+        model = _read(source, options)
     matching.pin_shapes(sources_of(model.entries), pins)
     matching.apply_layouts(sources_of(model.entries), layouts)
+    samples = verify_inputs.read(map(Location.of, options.verify_inputs), model.entries)
 
     programs = {}
     if not options.passes:
         how: dict[str, Any] = {"replicate": source.is_dir(), "search": search}
-        programs = convert.plan(model.entries, meshes, config, progress, **how)
+        programs = convert.plan(model.entries, meshes, config, **how)
     notes = [f"== {entry.name}\n{program}\n" for entry, program in programs.items()]
     if options.output:
         with staged(targets["--output"]) as path:
             if options.passes:
                 model.write_after_passes(_rewriter(options.passes, config), path)
             else:
-                converted = convert.lower(programs, config, progress)
-                progress("Writing the model")
-                model.write(converted, path)
+                converted = convert.lower(programs, config)
+                with progress.step("Writing the model"):
+                    model.write(converted, path)
             if options.verify:
-                progress("Verifying")
-                notes.append(verify(model, path))
+                with progress.step("Verifying"):
+                    notes.append(verify(model, path, samples))
     if options.report:
         with staged(targets["--report"]) as path:
             html = page.render({entry.name: program for entry, program in programs.items()})
-            path.write_text(html, encoding="utf-8")
+            path.write_text(html)
     if options.save_layouts:
         with staged(targets["--save_layouts"]) as path:
             default = [*meshes, *next(iter(programs.values())).meshes][0]
-            path.write_text(auto.saved_layouts(model.entries, default), encoding="utf-8")
+            path.write_text(auto.saved_layouts(model.entries, default))
+    notes += [f"Wrote {path}" for path in targets.values()]
+    if options.output and isinstance(model, SavedModel):
+        notes.append(serving.instructions(targets["--output"]))
     if not options.quiet:
-        print(*notes, *(f"Wrote {path}" for path in targets.values()), sep="\n")
+        print(*notes, sep="\n")
 
 
-def _paths(options: Any) -> tuple[Path, dict[str, Path]]:
+def _paths(options: Any) -> tuple[Location, dict[str, Location]]:
     """The input, and the paths to write by their flags."""
     only_plans = (options.report or options.save_layouts) and not options.verify
     if not options.input or not (options.output or only_plans):
         raise ValueError(f"--{'output' if options.input else 'input'} is missing. See --help.")
     if options.passes and (options.report or AUTO in options.layout):
         raise ValueError("--report and --layout=auto need a whole conversion. Leave out --passes.")
-    source = _local_path("--input", options.input)
+    source = Location.of(options.input)
     if not source.exists():
         raise ValueError(f"--input={source} does not exist.")
     names = ("output", "report", "dump_dir", "save_layouts")
     given = {f"--{name}": options[name].value for name in names}
-    targets = {flag: _local_path(flag, text) for flag, text in given.items() if text}
-    flag_files = [Path(file) for file in options.flag_files]
-    destination.check(source, flag_files, targets, overwrite=options.overwrite)
+    targets = {flag: Location.of(text) for flag, text in given.items() if text}
+    read = dict.fromkeys(map(Location.of, options.flag_files), "a flag file")
+    read |= dict.fromkeys(map(Location.of, options.verify_inputs), "a file of inputs")
+    destination.check(source, read, targets, overwrite=options.overwrite)
     return source, targets
 
 
-def _local_path(flag: str, text: str) -> Path:
-    if re.match(r"\w+://", text):
-        raise ValueError(f"{flag}={text} is a URL, but the command works on local files only.")
-    return Path(text).expanduser()
-
-
-def _read(source: Path, options: Any) -> Model:
+def _read(source: Location, options: Any) -> Model:
     if not source.is_dir():
         if source.name == "saved_model.pb":
             raise ValueError(f"For a SavedModel, give its directory: --input={source.parent}.")
@@ -152,10 +154,9 @@ def _read(source: Path, options: Any) -> Model:
 
 
 def _provide_devices(meshes: Sequence[Mesh]) -> None:
-    specs = [tf.DeviceSpec.from_string(device) for mesh in meshes for device in mesh.devices]
-    needed = [spec.device_index + 1 for spec in specs if spec.device_type == "CPU"]
+    needed = serving.count_cpus(device for mesh in meshes for device in mesh.devices)
     with contextlib.suppress(MeshError):  # TensorFlow has started, perhaps with enough of them.
-        configure_cpu_devices(max(needed, default=_SPARE_CPUS))
+        configure_cpu_devices(needed if meshes else _SPARE_CPUS)
     for mesh in meshes:
         try:
             mesh.check_runnable()
@@ -172,27 +173,18 @@ def _rewriter(passes: Sequence[str], config: Config) -> Rewrite:
     )
 
 
-def _dumper(directory: Path) -> Callable[[str, Graph], None]:
+def _dumper(directory: Location) -> Callable[[str, Graph], None]:
     numbers = itertools.count(1)
 
     def dump(name: str, graph: Graph) -> None:
         text = text_format.MessageToString(export_graph(graph))
         file = directory / f"{next(numbers):03}_{name}.pbtxt"
-        directory.mkdir(parents=True, exist_ok=True)
-        file.unlink(missing_ok=True)  # Writing through a link would change another file.
-        file.write_text(text, encoding="utf-8")
+        directory.mkdir()
+        if not file.is_dir():
+            file.remove()  # Writing through a link would change another file.
+        file.write_text(text)
 
     return dump
-
-
-def _progress(quiet: bool) -> convert.Progress:
-    start = time.monotonic()
-
-    def progress(step: str) -> None:
-        if not quiet and (elapsed := time.monotonic() - start) >= _QUIET_SECONDS:
-            print(f"[{elapsed:4.0f} s] {step}", file=sys.stderr, flush=True)
-
-    return progress
 
 
 def _explain(error: Exception) -> str:

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from tf_dtensor_rewrite.cli.location import Location
 from tf_dtensor_rewrite.graph import Graph, Value
 from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.layouts import Layout, Shape
@@ -86,23 +86,25 @@ class Converted(NamedTuple):
 Rewrite = Callable[[GraphDef, Sequence[str]], GraphDef]
 """Runs some passes on a graph with these outputs."""
 
-Runner = Callable[[Entry, Mapping[Source, np.ndarray]], Mapping[str, np.ndarray]]
+Inputs = Mapping[Source, np.ndarray]
+
+Runner = Callable[[Entry, Inputs], Mapping[str, np.ndarray]]
 """Calls an entry with values for its inputs, and returns its outputs by name."""
 
 
 class Model(Protocol):
     """A file that has been read."""
 
-    path: Path
+    path: Location
     entries: list[Entry]
 
-    def write(self, converted: Mapping[Entry, Converted], path: Path) -> None:
+    def write(self, converted: Mapping[Entry, Converted], path: Location) -> None:
         """Writes the same kind of file, with each entry in its converted form."""
 
-    def write_after_passes(self, rewrite: Rewrite, path: Path) -> None:
+    def write_after_passes(self, rewrite: Rewrite, path: Location) -> None:
         """Writes the same kind of file, with its graphs as `rewrite` makes them."""
 
-    def runner(self, path: Path) -> Runner:
+    def runner(self, path: Location) -> Runner:
         """Loads this model, or what it was converted to, in plain TensorFlow."""
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from google.protobuf import message
 from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.cli import checkpoint, saved_model_writer
 from tf_dtensor_rewrite.cli.gist import gist
+from tf_dtensor_rewrite.cli.location import Location
 from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Rewrite, Runner, Source, sources_of
 from tf_dtensor_rewrite.errors import suggestion
 from tf_dtensor_rewrite.graph import Value, inference, ops
@@ -28,7 +28,7 @@ class SavedModel:
         captured: The tensor of each source that is neither an input nor a variable.
     """
 
-    def __init__(self, path: Path, chosen: Sequence[str]) -> None:
+    def __init__(self, path: Location, chosen: Sequence[str]) -> None:
         self.path = path
         self._objects = _read(path).object_graph_def
         self._keys = checkpoint.keys_by_object(path)
@@ -105,10 +105,10 @@ class SavedModel:
     def _weight_keys(self) -> dict[Source, str]:
         return {s: self._keys[i] for i, s in self._sources.items() if s.kind == "variable"}
 
-    def write(self, converted: Mapping[Entry, Converted], path: Path) -> None:
+    def write(self, converted: Mapping[Entry, Converted], path: Location) -> None:
         saved_model_writer.write(self, converted, path)
 
-    def write_after_passes(self, rewrite: Rewrite, path: Path) -> None:
+    def write_after_passes(self, rewrite: Rewrite, path: Location) -> None:
         if any(source.layout for source in sources_of(self.entries)):
             raise ValueError("--passes leaves a SavedModel's variables whole. Leave out --layout.")
         converted = {}
@@ -118,7 +118,7 @@ class SavedModel:
             converted[entry] = Converted(graph, list(map(Feed, entry.parameters.values())))
         self.write(converted, path)
 
-    def runner(self, path: Path) -> Runner:
+    def runner(self, path: Location) -> Runner:
         signatures = _load(path, with_state=True).signatures
 
         def run(entry: Entry, inputs: Mapping[Source, np.ndarray]) -> Mapping[str, np.ndarray]:
@@ -131,7 +131,7 @@ class SavedModel:
         return run
 
 
-def _read(path: Path) -> Any:
+def _read(path: Location) -> Any:
     """The one MetaGraph of a SavedModel, all of whose ops are known."""
     file = path / "saved_model.pb"
     if not file.is_file():
@@ -154,7 +154,7 @@ def _read(path: Path) -> Any:
     return meta_graphs[0]
 
 
-def _load(path: Path, *, with_state: bool) -> Any:
+def _load(path: Location, *, with_state: bool) -> Any:
     options = tf.saved_model.LoadOptions(experimental_skip_checkpoint=not with_state)
     try:
         return tf.saved_model.load(str(path), options=options)

@@ -6,17 +6,16 @@ TensorFlow writes the model with stand-ins for the weights, which are then strea
 from __future__ import annotations
 
 import itertools
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite import tf_private
-from tf_dtensor_rewrite.cli import checkpoint
+from tf_dtensor_rewrite import progress, tf_private
+from tf_dtensor_rewrite.cli import checkpoint, serving
 from tf_dtensor_rewrite.cli.boundary import HOST
 from tf_dtensor_rewrite.cli.finalizer import add_finalizer, children
+from tf_dtensor_rewrite.cli.location import Location
 from tf_dtensor_rewrite.cli.model import Converted, Entry, Feed, Source
 from tf_dtensor_rewrite.cli.open_stores import open_stores
 from tf_dtensor_rewrite.cli.pieces import Pieces
@@ -36,7 +35,7 @@ _Flat = Callable[..., list[tf.Tensor]]
 """A function from an entry's inputs to its results."""
 
 
-def write(model: SavedModel, converted: Mapping[Entry, Converted], path: Path) -> None:
+def write(model: SavedModel, converted: Mapping[Entry, Converted], path: Location) -> None:
     pieces = Pieces(converted.values())
     held = {store.feed: store.resource_handle for store in pieces.stores}
     held |= {Feed(source): tensor for source, tensor in model.captured.items()}
@@ -52,11 +51,13 @@ def write(model: SavedModel, converted: Mapping[Entry, Converted], path: Path) -
             setattr(root, attribute, method)
     setattr(root, PIECES, pieces)
     tf.saved_model.save(root, str(path), signatures)
-    _edit_graph(path / "saved_model.pb")
-    _stream_weights(path, pieces, model.weight)
+    _edit_graph(path)
+    with progress.step("Copying the weights"):
+        _stream_weights(path, pieces, model.weight)
     for extra in ("assets", "assets.extra"):
-        if (model.path / extra).is_dir():
-            shutil.copytree(model.path / extra, path / extra, dirs_exist_ok=True)
+        folder = model.path / extra
+        for file in folder.files() if folder.is_dir() else ():
+            (folder / file).copy(path / extra / file)
 
 
 def _with_resources(model: SavedModel) -> Any:
@@ -169,18 +170,20 @@ def _forwarder(inner: Any, call: tf.Operation, old: Any, entry: Entry, function:
     return tf.function(method, tf.nest.pack_sequence_as(args, specs), autograph=False)
 
 
-def _edit_graph(file: Path) -> None:
+def _edit_graph(path: Location) -> None:
     """Makes the changes that `tf.saved_model.save` has no way to be asked for."""
+    file = path / "saved_model.pb"
     saved = tf_private.SavedModel.FromString(file.read_bytes())
     (meta_graph,) = saved.meta_graphs
     objects = meta_graph.object_graph_def.nodes
     pieces = objects[children(objects[0])[PIECES]]
     trim_checkpoint_functions(meta_graph, pieces)
     add_finalizer(meta_graph, pieces)
+    serving.prepare_for_sessions(meta_graph.graph_def, path)
     file.write_bytes(saved.SerializeToString(deterministic=True))
 
 
-def _stream_weights(path: Path, pieces: Pieces, read: Callable[[Source], tf.Tensor]) -> None:
+def _stream_weights(path: Location, pieces: Pieces, read: Callable[[Source], tf.Tensor]) -> None:
     """Rewrites the model's checkpoint with the real blocks in place of their stand-ins."""
     prefix = f"{PIECES}/.ATTRIBUTES/"
     others = {key: t for key, t in checkpoint.dtypes(path).items() if not key.startswith(prefix)}

@@ -1,15 +1,17 @@
-"""Runs the old model and the new on the same seeded inputs, and refuses a difference."""
+"""Runs the old model and the new on the same inputs, and refuses a difference."""
 
+import collections
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tf_dtensor_rewrite.cli.gist import gist
+from tf_dtensor_rewrite.cli.location import Location
 from tf_dtensor_rewrite.cli.matching import pinning_advice
-from tf_dtensor_rewrite.cli.model import Entry, Model, Runner, Source
+from tf_dtensor_rewrite.cli.model import Entry, Inputs, Model, Runner, Source
+from tf_dtensor_rewrite.cli.verify_inputs import Sample
 
 MAX_INPUT_SIZE = 1 << 28
 
@@ -21,17 +23,27 @@ _TOLERANCE = 1e-3
 
 
 class _Case(NamedTuple):
+    """One call of the old model.
+
+    Attributes:
+        file: Where the inputs came from, or None if they are random.
+        expected: None if the model refused them. It may have changed its state all the same.
+        refusal: Why it did.
+    """
+
     entry: Entry
-    inputs: Mapping[Source, np.ndarray]
+    inputs: Inputs
+    file: Location | None
     expected: Mapping[str, np.ndarray] | None
-    """None if the old model refused the inputs. It may have changed its state all the same."""
+    refusal: str = ""
 
 
-def verify(model: Model, converted: Path) -> str:
+def verify(model: Model, converted: Location, samples: Sequence[Sample]) -> str:
     """Returns a summary. The two models are loaded in turn, never together."""
-    cases = list(_cases(model.entries, model.runner(model.path)))
+    cases = _cases(model.entries, samples, model.runner(model.path))
+    tolerances = {entry: _tolerance(entry) for entry in model.entries}
     run, worst = model.runner(converted), 0.0
-    for entry, inputs, expected in cases:
+    for entry, inputs, _, expected, _ in cases:
         try:
             found = run(entry, inputs)
         except tf.errors.OpError as error:
@@ -40,15 +52,14 @@ def verify(model: Model, converted: Path) -> str:
             raise ValueError(f"--verify: the converted {entry.name} fails: {gist(error)}") from None
         for name, want in (expected or {}).items():
             error_size = _difference(np.asarray(found[name]), np.asarray(want))
-            if not error_size <= _tolerance(entry):
+            if not error_size <= tolerances[entry]:
                 raise ValueError(
                     f"--verify: the output {name!r} of {entry.name} differs from the original's, "
                     f"by {error_size:.2g} of its largest value, so nothing was written. A model "
                     "that draws unseeded random numbers cannot be verified."
                 )
             worst = max(worst, error_size)
-    calls = sum(case.expected is not None for case in cases)
-    return f"Verified {calls} call(s): outputs match, to {worst:.1g} of their largest value."
+    return _summary(cases, worst)
 
 
 def _tolerance(entry: Entry) -> float:
@@ -59,26 +70,64 @@ def _tolerance(entry: Entry) -> float:
     return next((t for d, t in _TOLERANCES.items() if d.as_datatype_enum in used), _TOLERANCE)
 
 
-def _cases(entries: Sequence[Entry], run: Runner) -> Iterator[_Case]:
+def _cases(entries: Sequence[Entry], samples: Sequence[Sample], run: Runner) -> list[_Case]:
+    """Calls the old model on the samples, and on random inputs where it takes none of those.
+
+    A file may suit a signature by its types alone, as examples suit one that takes plain text. So
+    one signature may refuse a file, as long as another takes it.
+    """
+    cases = [_call(run, sample.entry, sample.inputs, sample.file) for sample in samples]
+    fed = set()
+    for file in dict.fromkeys(sample.file for sample in samples):
+        own = [case for case in cases if case.file == file]
+        refused = [case for case in own if case.expected is None]
+        takers = {case.entry for case in own} - {case.entry for case in refused}
+        if not takers:
+            raise ValueError(
+                f"--verify_inputs={file}: the original {refused[0].entry.name} does not run on "
+                f"these inputs ({refused[0].refusal})."
+            )
+        fed |= takers
     rng = np.random.default_rng(0)
     for entry in entries:
-        is_static = all(source.value.is_static for source in entry.inputs)
-        for unknown in _UNKNOWN_SIZES[: 1 if is_static else None]:
-            has_integers = any(source.value.dtype.is_integer for source in entry.inputs)
-            for high in _INTEGER_RANGES if has_integers else _INTEGER_RANGES[:1]:
-                inputs = {source: _draw(source, unknown, high, rng) for source in entry.inputs}
-                try:
-                    yield _Case(entry, inputs, run(entry, inputs))
-                    break
-                except tf.errors.OpError as error:
-                    yield _Case(entry, inputs, None)
-                    reason = gist(error)
-            else:
-                advice = "" if is_static else f", or {pinning_advice(entry.inputs)}"
-                raise ValueError(
-                    f"--verify: the original {entry.name} does not run on random inputs "
-                    f"({reason}). Leave out --verify{advice}."
-                )
+        if entry not in fed:
+            cases += _random_cases(entry, run, rng)
+    return cases
+
+
+def _call(run: Runner, entry: Entry, inputs: Inputs, file: Location | None = None) -> _Case:
+    try:
+        return _Case(entry, inputs, file, run(entry, inputs))
+    except tf.errors.OpError as error:
+        return _Case(entry, inputs, file, None, gist(error))
+
+
+def _random_cases(entry: Entry, run: Runner, rng: np.random.Generator) -> Iterator[_Case]:
+    is_static = all(source.value.is_static for source in entry.inputs)
+    has_integers = any(source.value.dtype.is_integer for source in entry.inputs)
+    for unknown in _UNKNOWN_SIZES[: 1 if is_static else None]:
+        for high in _INTEGER_RANGES if has_integers else _INTEGER_RANGES[:1]:
+            inputs = {source: _draw(source, unknown, high, rng) for source in entry.inputs}
+            case = _call(run, entry, inputs)
+            yield case
+            if case.expected is not None:
+                break
+        else:
+            advice = "" if is_static else f", or {pinning_advice(entry.inputs)}"
+            raise ValueError(
+                f"--verify: the original {entry.name} does not run on random inputs "
+                f"({case.refusal}). Give it real ones with --verify_inputs=FILE{advice}."
+            )
+
+
+def _summary(cases: Sequence[_Case], worst: float) -> str:
+    compared = [(case.entry, case.file) for case in cases if case.expected is not None]
+    lines = [
+        f"Verified {len(compared)} call(s): outputs match, to {worst:.1g} of their largest value."
+    ]
+    for (entry, file), count in collections.Counter(compared).items():
+        lines.append(f"  {count} of {entry.name}, on {file or 'seeded random inputs'}")
+    return "\n".join(lines)
 
 
 def _draw(source: Source, unknown: int, high: int, rng: np.random.Generator) -> np.ndarray:
