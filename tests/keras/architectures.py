@@ -15,7 +15,9 @@ TOKENS = _rng.integers(1, VOCABULARY, (ROWS, LENGTH)).astype("int32")
 MASK = np.arange(LENGTH) < _rng.integers(3, LENGTH + 1, (ROWS, 1))
 TEXT = {"token_ids": TOKENS, "padding_mask": MASK}
 IMAGES = _rng.normal(size=(ROWS, 16, 16, 3)).astype("float32")
+DECODER = {f"decoder_{name}": value for name, value in TEXT.items()}
 LABELS = _rng.integers(0, CLASSES, ROWS)
+SPEECH = _rng.normal(size=(ROWS, 2 * LENGTH, 4)).astype("float32")
 
 ATTENTION = {
     "(query|key|value)/kernel": [None, "model", None],
@@ -25,6 +27,17 @@ TRANSFORMER = ATTENTION | {
     "token_embedding/embeddings": ["model", None],
     "(intermediate|gate)_dense/kernel": [None, "model"],
     "output_dense/kernel": ["model", None],
+}
+GEMMA = {
+    "token_embedding/embeddings": ["model", None],
+    "(query|key|value|attention_output)/kernel": ["model", None, None],
+    "ffw_gating.*/kernel": [None, "model"],
+    "ffw_linear/kernel": ["model", None],
+}
+T5 = {
+    "token_embedding/embeddings": ["model", None],
+    "(query|key|value|input|gate)_projector/kernel": [None, "model"],
+    "output_projector/kernel": ["model", None],
 }
 CHANNELS = {"conv.*/kernel": [None, None, None, "model"]}
 SIZES = {"vocabulary_size": VOCABULARY, "num_layers": 1, "hidden_dim": 16, "intermediate_dim": 24}
@@ -51,6 +64,27 @@ def llama():
 def mixtral():
     backbone = keras_hub.models.MixtralBackbone(**GROUPED, num_experts=4, sliding_window=4)
     return keras_hub.models.MixtralCausalLM(backbone)
+
+
+def gemma():
+    sizes = GROUPED | {"intermediate_dim": 48, "head_dim": 4}
+    return keras_hub.models.GemmaCausalLM(keras_hub.models.GemmaBackbone(**sizes))
+
+
+def _with_logits(backbone):
+    hidden = backbone.output["decoder_sequence_output"]
+    return keras.Model(backbone.input, backbone.token_embedding(hidden, reverse=True))
+
+
+def t5():
+    return _with_logits(keras_hub.models.T5Backbone(**SIZES, num_heads=4, key_value_dim=4))
+
+
+def whisper():
+    lengths = {"max_encoder_sequence_length": 2 * LENGTH, "max_decoder_sequence_length": LENGTH}
+    return _with_logits(
+        keras_hub.models.WhisperBackbone(**SIZES, **lengths, num_heads=4, num_mels=4)
+    )
 
 
 def bert():
@@ -107,6 +141,9 @@ ARCHITECTURES = {
     "mixtral": Architecture(
         mixtral, TEXT, _NEXT, ATTENTION | {"expert_feedforward.*": ["model", None, None]}
     ),
+    "gemma": Architecture(gemma, TEXT, _NEXT, GEMMA),
+    "t5": Architecture(t5, DECODER | {f"encoder_{k}": v for k, v in TEXT.items()}, _NEXT, T5),
+    "whisper": Architecture(whisper, DECODER | {"encoder_features": SPEECH}, _NEXT, TRANSFORMER),
     "bert": Architecture(bert, TEXT | {"segment_ids": TOKENS % 2}, LABELS, TRANSFORMER),
     "vit": Architecture(
         vit,

@@ -137,7 +137,7 @@ def test_weights_are_born_spread_over_the_stages_of_one_device_each():
     ("layouts", "message"),
     [
         ({"stages": "stages"}, "Did you mean 'stage'"),
-        ({"stages": "data"}, "separates the stages, so batch_axis"),
+        ({"stages": "data"}, "Parallel.stages and batch_axis are both 'data'"),
         ({"stages": "stage", "overrides": {"up/bias": ["stage"]}}, "the layout for 'up/bias'"),
         ({"overrides": "fsdp"}, "maps a regex to specs"),
     ],

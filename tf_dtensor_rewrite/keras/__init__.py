@@ -5,11 +5,11 @@ a model's steps are partitioned and its optimizer's state is sharded. Other mode
 """
 
 from tf_dtensor_rewrite.keras import files, hooks, processes
-from tf_dtensor_rewrite.keras.api import distribute, lower, plan, scope
+from tf_dtensor_rewrite.keras.api import distribute, layout_map, lower, plan, scope
 from tf_dtensor_rewrite.keras.auto import Auto
 from tf_dtensor_rewrite.keras.parallel import Parallel
 
-__all__ = ["Auto", "Parallel", "distribute", "lower", "plan", "scope"]
+__all__ = ["Auto", "Parallel", "distribute", "layout_map", "lower", "plan", "scope"]
 
 hooks.install()
 files.install()

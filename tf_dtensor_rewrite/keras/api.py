@@ -1,6 +1,8 @@
-"""What users call: `distribute`, `scope` and `lower`."""
+"""What users call: `distribute` and `scope`, and the functions that show what they did."""
 
+import collections
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,15 +12,25 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import LayoutError, UnsupportedError
-from tf_dtensor_rewrite.keras import files, hooks, keras_private, parallel, weights
+from tf_dtensor_rewrite.keras import (
+    direct_calls,
+    files,
+    graph_layouts,
+    hooks,
+    keras_private,
+    parallel,
+    weights,
+)
 from tf_dtensor_rewrite.keras.distribution import Distribution
+from tf_dtensor_rewrite.keras.parallel import AxisNames
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
 from tf_dtensor_rewrite.runtime.patching import setting
 from tf_dtensor_rewrite.runtime.tensor import TensorSpec
 from tf_dtensor_rewrite.search import Plan
 
-_COMPILED = ("train_function", "test_function", "predict_function", "generate_function")
+_KINDS = ("train", "test", "predict", "generate")
+_COMPILED = (*(f"{kind}_function" for kind in _KINDS), direct_calls.CACHE)
 
 
 def distribute(
@@ -26,20 +38,20 @@ def distribute(
     mesh: Mesh,
     layouts: Any,
     *,
-    batch_axis: str | None = None,
-    sequence_axis: str | None = None,
+    batch_axis: AxisNames = None,
+    sequence_axis: AxisNames = None,
     config: Config | None = None,
 ) -> keras.Model:
     """Shards a built model in place, with its optimizer's state, and returns it.
 
     Args:
-        layouts: A mapping from a regex on the end of a weight's path to specs, in which the first
-            match wins; a keras.distribution.LayoutMap; or "fsdp", which shards every weight of
-            rank 2 or more over `batch_axis` and `sequence_axis`. All other weights are replicated.
-            With "auto", or an `Auto` for its options, a search chooses when the model sees its
-            first batch. A `Parallel` cuts the model into pipeline stages.
-        batch_axis: The mesh axis along which batches are split.
-        sequence_axis: The mesh axis along which the second dimension of a batch is split.
+        layouts: A `Parallel`, which says what each axis is for. Or a mapping from a regex on the
+            end of a weight's path to specs, in which the first match wins and other weights are
+            replicated; a keras.distribution.LayoutMap; or "fsdp", which shards every weight of
+            rank 2 or more over `batch_axis` and `sequence_axis`. With "auto", or an `Auto` for its
+            options, a search chooses when the model sees its first batch.
+        batch_axis: The mesh axis, or the axes, along which batches are split.
+        sequence_axis: Those along which the second dimension of a batch is split.
         config: How the model's steps are partitioned.
     """
     _check_model(model)
@@ -48,9 +60,12 @@ def distribute(
     distribution.check_patterns([weight.path for weight in variables])
     layers = keras_private.layers(model)
     holders = {id(w): layer for layer in layers for w in keras_private.own_weights(layer)}
+    waiting = [weight for weight in variables if distribution.awaits_graph(weight.path)]
+    chosen = graph_layouts.from_declared_inputs([model], waiting, distribution)
     wanted = [
-        weights.wanted_layout(distribution, weight, tuple(weight.shape), holders.get(id(weight)))
-        for weight in variables
+        chosen.get(id(w))
+        or weights.wanted_layout(distribution, w, tuple(w.shape), holders.get(id(w)))
+        for w in variables
     ]
     for layer in keras_private.layers(model):
         for name in _COMPILED:  # They hold on to the unsharded weights.
@@ -59,6 +74,8 @@ def distribute(
     weights.shard_in_place(variables, wanted)
     for weight in variables:
         weights.mark_distributed(weight, holders.get(id(weight)), distribution)
+    for weight in waiting:
+        keras_private.storage(weight).is_provisional = id(weight) not in chosen
     for optimizer in weights.optimizers(model):
         weights.shard_slots(optimizer, variables)
     files.install_in_keras_hub()
@@ -70,8 +87,8 @@ def scope(
     mesh: Mesh,
     layouts: Any,
     *,
-    batch_axis: str | None = None,
-    sequence_axis: str | None = None,
+    batch_axis: AxisNames = None,
+    sequence_axis: AxisNames = None,
     config: Config | None = None,
 ) -> Iterator[None]:
     """Weights created inside are born sharded, with the values that they would have had anyway.
@@ -87,6 +104,7 @@ def scope(
             "inside the scope: give it a keras.Input, or call model.build(input_shape)."
         )
     opened.distribution.check_patterns(opened.paths)
+    graph_layouts.settle_by_declared_inputs(opened.models, opened.distribution)
     files.install_in_keras_hub()
 
 
@@ -122,6 +140,24 @@ def plan(model: keras.Model) -> Plan:
             'layouts="auto", and then run a step or call dr.keras.lower.'
         )
     return distribution.search.plan
+
+
+def layout_map(model: keras.Model) -> dict[str, list[Any]]:
+    """How the sharded weights lie now, as a mapping that `distribute` or `overrides` can take.
+
+    Paths that differ only in their numbers share one entry, if their layouts are the same.
+    """
+    families: dict[str, dict[str, list[Any]]] = collections.defaultdict(dict)
+    for weight in model.weights:
+        layout = weights.layout_of(weight)
+        pattern = f"^{re.escape(weight.path)}"
+        family = r"\d+".join(map(re.escape, re.split(r"\d+", weight.path)))
+        families[f"^{family}"][pattern] = list(layout.specs) if layout else []
+    mapping: dict[str, list[Any]] = {}
+    for family, members in families.items():
+        first, *others = members.values()
+        mapping |= {family: first} if others and others == [first] * len(others) else members
+    return {pattern: specs for pattern, specs in mapping.items() if any(specs)}
 
 
 def _check_model(model: Any) -> None:

@@ -21,17 +21,10 @@ from tf_dtensor_rewrite.search import Plan, auto_plan
 
 
 def step_of(
-    step: Callable[..., Any],
-    distribution: Distribution,
-    model: keras.Model,
-    *,
-    trains: bool = False,
-    autograph: bool = False,
+    step: Callable[..., Any], distribution: Distribution, model: keras.Model, **options: bool
 ) -> Step:
     """A model's step, partitioned. It searches first if the distribution says so."""
-    if distribution.search is None:
-        return Step(step, distribution, autograph=autograph, jit_compile=model.jit_compile)
-    return _AutoStep(step, distribution, model, trains, autograph)
+    return (_AutoStep if distribution.search else Step)(step, distribution, model, **options)
 
 
 class _AutoStep(Step):
@@ -42,12 +35,10 @@ class _AutoStep(Step):
         step: Callable[..., Any],
         distribution: Distribution,
         model: keras.Model,
-        trains: bool,
-        autograph: bool,
+        **options: bool,
     ) -> None:
-        super().__init__(step, distribution, autograph=autograph, jit_compile=model.jit_compile)
+        super().__init__(step, distribution, model, **options)
         assert distribution.search is not None
-        self._model, self._trains = model, trains
         self._search, self._traced_for = distribution.search, distribution.search.plan
 
     def prepare(self, data: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,14 +9,12 @@ from typing import Any
 import keras
 
 from tf_dtensor_rewrite.config import Config
-from tf_dtensor_rewrite.errors import LayoutError, MeshError, suggestion
+from tf_dtensor_rewrite.errors import LayoutError, MeshError
 from tf_dtensor_rewrite.keras.auto import Auto, Search
 from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
 from tf_dtensor_rewrite.search.candidates import checked_options
+from tf_dtensor_rewrite.search.parallel import Kinds, check_apart, named_axes, sharded_further
 from tf_dtensor_rewrite.search.uniform import spread
-
-_HARMLESS_PADDING = 0.01
-"""FSDP shards the largest dimension, unless that pads it by more than this and another less."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,16 +47,18 @@ class Distribution:
     """How a model lies on a mesh.
 
     Attributes:
-        fsdp: Whether a matrix that no pattern matches is sharded over the axes that split batches.
+        kinds: The parallelism of the weights that no pattern matches.
+        optimizer_axes: Those over which an optimizer's state is sharded, beyond its weight's own.
         search: If there is one, it lays out the weights that no pattern matches.
     """
 
     mesh: Mesh
-    batch_axis: str | None
+    batch_axes: Axes
     config: Config
-    sequence_axis: str | None = None
+    sequence_axes: Axes = ()
     patterns: tuple[Pattern, ...] = ()
-    fsdp: bool = False
+    kinds: Kinds = dataclasses.field(default_factory=Kinds)
+    optimizer_axes: Axes = ()
     search: Search | None = None
 
     @staticmethod
@@ -67,18 +67,10 @@ class Distribution:
     ) -> "Distribution":
         """Checks the arguments of `distribute` and `scope`."""
         mesh = Mesh.convert(mesh)
-        for name, axis in (("batch_axis", batch_axis), ("sequence_axis", sequence_axis)):
-            if axis is not None and axis not in list(mesh.axes):
-                raise LayoutError(
-                    f"{name} is {axis!r}, but the mesh has the axes {list(mesh.axes)}."
-                    f"{suggestion(str(axis), mesh.axes)}"
-                )
-        if batch_axis is not None and batch_axis == sequence_axis:
-            raise LayoutError(
-                f"batch_axis and sequence_axis are both {batch_axis!r}, but an axis can split only "
-                "one dimension. Give the mesh an axis for each."
-            )
-        replicated = Distribution(mesh, batch_axis, config or Config(), sequence_axis)
+        batch_axes = named_axes("batch_axis", batch_axis, mesh)
+        sequence_axes = named_axes("sequence_axis", sequence_axis, mesh)
+        check_apart("batch_axis", batch_axes, {"sequence_axis": sequence_axes})
+        replicated = Distribution(mesh, batch_axes, config or Config(), sequence_axes)
         if isinstance(layouts, Mapping):
             _check_one_device_mesh(layouts)
             from_keras = isinstance(layouts, keras.distribution.LayoutMap)
@@ -87,46 +79,54 @@ class Distribution:
         if layouts == "fsdp":
             if not replicated.data_axes:
                 raise LayoutError('"fsdp" shards weights over the batch axis: pass batch_axis=...')
-            return dataclasses.replace(replicated, fsdp=True)
+            return dataclasses.replace(replicated, kinds=Kinds(fsdp=replicated.data_axes))
         options = Auto() if layouts == "auto" else layouts
         if isinstance(options, Auto):
             checked_options(mesh, options.memory_limit, options.hardware)
             pinned = Distribution.parse(mesh, options.pinned, batch_axis, config, sequence_axis)
             return dataclasses.replace(pinned, search=Search(options))
         raise LayoutError(
-            "layouts must be a mapping from a regex to specs, a keras.distribution.LayoutMap, "
-            f'"fsdp" or "auto", not {layouts!r}.'
+            "layouts must be a dr.keras.Parallel, a mapping from a regex to specs, a "
+            f'keras.distribution.LayoutMap, "fsdp" or "auto", not {layouts!r}.'
         )
 
     @property
     def data_axes(self) -> Axes:
         """The axes along which devices see different data."""
-        return tuple(axis for axis in (self.batch_axis, self.sequence_axis) if axis)
+        return self.batch_axes + self.sequence_axes
 
     def pattern_for(self, path: str) -> Pattern | None:
         """The first pattern that matches a weight's path."""
         return next((pattern for pattern in self.patterns if pattern.matches(path)), None)
 
+    def awaits_graph(self, path: str) -> bool:
+        """Whether a weight's layout depends on how the model uses it."""
+        return self.kinds.needs_graph and self.pattern_for(path) is None
+
     def weight_layout(self, path: str, shape: Shape) -> Layout:
-        """The layout that a weight gets from its pattern, or else from the search or FSDP."""
-        if pattern := self.pattern_for(path):
-            return pattern.layout_for(path, shape)
-        if self.search and len(shape) >= 2:  # The search has not run yet, so save the most memory.
+        """The layout that a weight gets from its path and its shape alone."""
+        pattern = self.pattern_for(path)
+        return pattern.layout_for(path, shape) if pattern else self.spread_layout(shape)
+
+    def spread_layout(self, shape: Shape) -> Layout:
+        """The layout that takes the least memory, for a weight of which no more is known."""
+        if self.search and len(shape) >= 2:
             return spread(shape, self.mesh, self.config)
         layout = Layout.replicated(self.mesh, len(shape))
-        if not (self.fsdp and len(shape) >= 2):
-            return layout
-        count = self.mesh.count(self.data_axes)
-        padding = [max(-size % count / (size or 1), _HARMLESS_PADDING) for size in shape]
-        dim = min(range(len(shape)), key=lambda d: (padding[d], -shape[d]))
-        return layout.with_dim(dim, self.data_axes)
+        for axes in (self.kinds.fsdp, self.kinds.tensor, self.kinds.expert):
+            layout = sharded_further(layout, shape, axes)
+        return layout
+
+    def as_held(self, layout: Layout, shape: Shape) -> Layout:
+        """How a weight that is to have this layout lies for now."""
+        return layout
 
     def batch_layout(self, shape: Shape) -> Layout | None:
         """The layout of one tensor of a batch, or None if there is nothing to split."""
         layout = Layout.replicated(self.mesh, len(shape))
-        for dim, (size, axis) in enumerate(zip(shape, (self.batch_axis, self.sequence_axis))):
-            if axis is not None and (size or 0) >= 2:
-                layout = layout.with_dim(dim, (axis,))
+        for dim, (size, axes) in enumerate(zip(shape, (self.batch_axes, self.sequence_axes))):
+            if (size or 0) >= 2:
+                layout = layout.with_dim(dim, axes)
         return layout if layout.axes else None
 
     def check_patterns(self, paths: Collection[str]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_dtensor_rewrite.keras import keras_private, stage_calls, steps, weights
+from tf_dtensor_rewrite.keras import direct_calls, keras_private, stage_calls, steps, weights
 from tf_dtensor_rewrite.keras.auto_step import step_of
 from tf_dtensor_rewrite.keras.distribution import Distribution
 from tf_dtensor_rewrite.keras.parallel import Staged
@@ -27,10 +27,11 @@ from tf_dtensor_rewrite.runtime.patching import Method, setting, wrap
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    """An open `dr.keras.scope`, with the paths of the weights born in it."""
+    """An open `dr.keras.scope`, with the paths of the weights born in it, and its models."""
 
     distribution: Distribution
     paths: list[str] = dataclasses.field(default_factory=list)
+    models: list[keras.Model] = dataclasses.field(default_factory=list)
 
 
 open_scope = contextvars.ContextVar[Scope | None]("open_scope", default=None)
@@ -42,6 +43,8 @@ def install() -> None:
     wrap(keras.Variable, "__init__", _new_variable)
     wrap(keras.Variable, keras_private.FROM_VALUE, _initialize)
     wrap(keras.Variable, keras_private.FROM_INITIALIZER, _initialize)
+    wrap(keras_private.Trainer, "__init__", _new_model)  # Keras reads the signature of Model's.
+    keras.Model.__call__ = _call_model
     wrap(keras.Optimizer, "add_variable_from_reference", _add_slot)
     wrap(keras.Optimizer, "apply", _apply)
     wrap(keras.Metric, "add_variable", _add_metric_variable)
@@ -68,13 +71,27 @@ def _new_variable(original: Method, variable: keras.Variable, *args: Any, **kwar
 
 def _initialize(original: Method, variable: keras.Variable, source: Any) -> None:
     layout = _slot_layout.get()
-    if getattr(variable, "distribution", None):
+    if distribution := getattr(variable, "distribution", None):
         shape = variable.shape if callable(source) else source.shape
         layout = weights.layout_at_birth(variable, tuple(shape))
     if layout is None or isinstance(source, tf.Variable):
         original(variable, source)
     else:
         weights.initialize(variable, source, layout)
+        if distribution and distribution.awaits_graph(variable.path):
+            keras_private.storage(variable).is_provisional = True
+
+
+def _new_model(original: Method, model: keras.Model, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
+    if scope := open_scope.get():
+        scope.models.append(model)
+
+
+@tf.autograph.experimental.do_not_convert
+def _call_model(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    original = super(keras.Model, model).__call__
+    return direct_calls.call(original, model, _step, args, kwargs)
 
 
 def _enter_name_scope(original: Method, scope: Any) -> Any:
@@ -88,7 +105,7 @@ def _enter_name_scope(original: Method, scope: Any) -> Any:
 def _add_slot(
     original: Method, optimizer: keras.Optimizer, reference_variable: Any, *args: Any, **kwargs: Any
 ) -> keras.Variable:
-    layout = weights.layout_of(reference_variable)
+    layout = weights.slot_layout(reference_variable)
     with setting(_slot_layout, layout):
         slot = original(optimizer, reference_variable, *args, **kwargs)
     if layout and isinstance(staged := getattr(reference_variable, "distribution", None), Staged):
@@ -143,9 +160,15 @@ def partitioned_step(model: keras.Model, kind: str, distribution: Distribution) 
         with setting(_is_stock_step, is_stock and not scales):
             return method(data)
 
-    if isinstance(distribution, Staged):
-        return StagedStep(step, distribution, model)
-    return step_of(step, distribution, model, trains=kind == "train")
+    options = {"trains": kind == "train", "jit_compile": model.jit_compile}
+    return _step(step, distribution, model, **options)
+
+
+def _step(
+    step: Method, distribution: Distribution, model: keras.Model, **options: bool
+) -> steps.Step:
+    kind = StagedStep if isinstance(distribution, Staged) else step_of
+    return kind(step, distribution, model, **options)  # type: ignore[arg-type]
 
 
 def _make_function(kind: str, original: Method, model: keras.Model, force: bool = False) -> Any:
@@ -174,5 +197,7 @@ class _GenerateFunction:
             generate = function.python_function
             if isinstance(distribution, Staged):
                 generate = stage_calls.on_whole_mesh(generate, distribution)
-            function = step_of(generate, distribution, model, autograph=True)
+            function = step_of(
+                generate, distribution, model, autograph=True, jit_compile=model.jit_compile
+            )
         vars(model)["generate_function"] = function

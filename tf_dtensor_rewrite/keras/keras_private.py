@@ -3,7 +3,7 @@
 import copy
 import functools
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -12,7 +12,9 @@ from keras.src.backend import name_scope
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.name_scope import current_path
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.backend.tensorflow.trainer import TensorFlowTrainer as Trainer
 from keras.src.legacy.saving import legacy_h5_format
 from keras.src.saving import saving_lib
 from keras.src.utils import file_utils
@@ -21,6 +23,7 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.runtime.variable import Variable
 
 __all__ = [
+    "Trainer",
     "current_path",
     "file_utils",
     "get_keras_mask",
@@ -45,6 +48,7 @@ SAVE_LEGACY_H5 = legacy_h5_format, "save_model_to_hdf5"
 WRITE_BACKUP = "_save_model"
 """The method of BackupAndRestore that writes the weights and the number of the epoch."""
 _BACKUP_FILES = ("_weights_path", "_training_metadata_path")
+_CALL_NOTES = frozenset({"_called", "_losses", "_loss_ids"})
 
 
 def storage(variable: keras.Variable) -> tf.Variable:
@@ -94,6 +98,35 @@ def creator() -> Any:
     """The layer, metric, optimizer or seed generator that is making variables now, if any."""
     scopes = global_state.get_global_attribute("name_scope_stack")
     return scopes[-1].caller if scopes else None
+
+
+def is_outermost_call() -> bool:
+    """Whether a layer that is called now gets nothing from a layer or a scope around it."""
+    is_nested = global_state.get_global_attribute("current_call_ctx") is not None
+    return not (is_nested or in_stateless_scope() or in_symbolic_scope())
+
+
+def added_losses(layer: keras.Layer) -> list[Any]:
+    """What the layer itself gave to `add_loss` in its last call."""
+    return list(layer._losses)
+
+
+def set_added_losses(layer: keras.Layer, losses: Iterable[Any]) -> None:
+    layer._losses[:] = losses
+
+
+def attributes(layer: keras.Layer) -> dict[str, Any]:
+    """A layer's attributes, without those in which Keras notes its calls."""
+    return {name: value for name, value in vars(layer).items() if name not in _CALL_NOTES}
+
+
+def declared_inputs(model: keras.Model) -> Any:
+    """A nest of KerasTensors like the model's inputs, or None if it has not said what it takes."""
+    functional = getattr(model, "_functional", None) or model  # A Sequential holds one.
+    if isinstance(functional, keras.Function):
+        return functional.input
+    shapes = list((model._build_shapes_dict or {}).values())
+    return keras.tree.map_shape_structure(keras.KerasTensor, shapes[0]) if shapes else None
 
 
 def layers(model: keras.Layer) -> Iterator[keras.Layer]:

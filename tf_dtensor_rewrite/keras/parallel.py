@@ -4,25 +4,37 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tf_dtensor_rewrite.errors import LayoutError, suggestion
+from tf_dtensor_rewrite.config import Config
+from tf_dtensor_rewrite.errors import LayoutError
 from tf_dtensor_rewrite.keras.distribution import Distribution
 from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
+from tf_dtensor_rewrite.search.parallel import Kinds, check_apart, named_axes, sharded_further
 
 Call = tuple[int, int]
 """One call of a layer: the layer's id, and how often the model had called it before."""
 
+AxisNames = str | Sequence[str] | None
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Parallel:
-    """A value for `layouts`.
+    """A value for `layouts`. Each field but the last names a mesh axis, or several.
 
     Attributes:
-        stages: The mesh axis, or the axes, along which the model is cut into pipeline stages.
-        overrides: A mapping from a regex to specs, or a LayoutMap. With stages, these say how a
-            weight lies within its own stage.
+        tensor: Divides heads, hidden features and vocabularies, as the model's graph shows them.
+        fsdp: Divides what is left of each matrix, which is gathered for its use.
+        optimizer: Divides only the optimizer's state, as ZeRO-1 does.
+        expert: Divides the experts of a mixture.
+        stages: Cuts the model into the stages of a pipeline.
+        overrides: A mapping from a regex to specs, or a LayoutMap. A weight that it matches lies
+            just so, and with stages, just so within its own stage.
     """
 
-    stages: str | Sequence[str] | None = None
+    tensor: AxisNames = None
+    fsdp: AxisNames = None
+    optimizer: AxisNames = None
+    expert: AxisNames = None
+    stages: AxisNames = None
     overrides: Mapping[str, Any] | None = None
 
 
@@ -39,14 +51,9 @@ class Staged(Distribution):
     stages: tuple[Mesh, ...]
     stage_of: dict[Call, Mesh] = dataclasses.field(default_factory=dict)
 
-    def weight_layout(self, path: str, shape: Shape) -> Layout:
+    def as_held(self, layout: Layout, shape: Shape) -> Layout:
         """Until a weight has its stage, all stages share it, so that none holds the whole model."""
-        layout = super().weight_layout(path, shape)
-        if len(shape) < 2:
-            return layout
-        local = layout.local_shape(shape)
-        dim = local.index(max(local))
-        return layout.with_dim(dim, layout.dims[dim] + self.stage_axes)
+        return sharded_further(layout, shape, self.stage_axes)
 
     def on_stage(self, layout: Layout, mesh: Mesh) -> Layout:
         """The same layout on one stage, or on the whole mesh, without the axes of the stages."""
@@ -54,38 +61,42 @@ class Staged(Distribution):
         return Layout.of(mesh, dims)
 
 
-def parse(mesh: Any, layouts: Any, *options: Any) -> Distribution:
+def parse(
+    mesh: Any, layouts: Any, batch_axis: AxisNames, config: Config | None, sequence_axis: AxisNames
+) -> Distribution:
     """Checks the arguments of `distribute` and `scope`, whose layouts may be a Parallel."""
     if not isinstance(layouts, Parallel):
-        return Distribution.parse(mesh, layouts, *options)
+        return Distribution.parse(mesh, layouts, batch_axis, config, sequence_axis)
     overrides = {} if layouts.overrides is None else layouts.overrides
     if not isinstance(overrides, Mapping):
         raise LayoutError(f"Parallel.overrides maps a regex to specs, but it is {overrides!r}.")
-    plain = Distribution.parse(mesh, overrides, *options)
-    axes = _checked_stage_axes(layouts.stages, plain)
-    if plain.mesh.count(axes) == 1:
-        return plain
-    return Staged(**vars(plain), stage_axes=axes, stages=_stage_meshes(plain.mesh, axes))
-
-
-def _checked_stage_axes(stages: Any, plain: Distribution) -> Axes:
-    axes = (
-        () if stages is None else tuple(stages) if isinstance(stages, list | tuple) else (stages,)
+    given = Distribution.parse(mesh, overrides, batch_axis, config, sequence_axis)
+    tensor, fsdp, optimizer, expert, stages = (
+        named_axes(f"Parallel.{field}", getattr(layouts, field), given.mesh)
+        for field in ("tensor", "fsdp", "optimizer", "expert", "stages")
     )
-    uses = {f"the layout for {p.text!r}": p.layout.axes for p in plain.patterns}
-    uses["batch_axis or sequence_axis"] = plain.data_axes
-    for axis in axes:
-        if axis not in list(plain.mesh.axes) or axes.count(axis) > 1:
-            raise LayoutError(
-                f"Parallel.stages is {stages!r}, but it must name axes of the mesh, each once: "
-                f"{list(plain.mesh.axes)}.{suggestion(str(axis), plain.mesh.axes)}"
-            )
-        if user := next((name for name, used in uses.items() if axis in used), None):
-            raise LayoutError(
-                f"The axis {axis!r} separates the stages, so {user} cannot use it too: within a "
-                "stage, only the mesh's other axes are left."
-            )
-    return axes
+    uses = {
+        "batch_axis": given.batch_axes,
+        "sequence_axis": given.sequence_axes,
+        "Parallel.fsdp": fsdp,
+    }
+    check_apart("Parallel.tensor", tensor, uses)
+    uses |= {"Parallel.tensor": tensor, "Parallel.optimizer": optimizer, "Parallel.expert": expert}
+    uses |= {f"the layout for {p.text!r}": p.layout.axes for p in given.patterns}
+    check_apart("Parallel.stages", stages, uses)
+
+    # FSDP and ZeRO are kinds of data parallelism, so their axes split the batch unless told not to.
+    implied = tuple(a for a in given.mesh.axes if a in fsdp + optimizer)
+    implied = tuple(a for a in implied if a not in tensor + given.sequence_axes)
+    plain = dataclasses.replace(
+        given,
+        batch_axes=implied if batch_axis is None else given.batch_axes,
+        kinds=Kinds(tensor=tensor, fsdp=fsdp, expert=expert),
+        optimizer_axes=optimizer,
+    )
+    if plain.mesh.count(stages) == 1:
+        return plain
+    return Staged(**vars(plain), stage_axes=stages, stages=_stage_meshes(plain.mesh, stages))
 
 
 def _stage_meshes(mesh: Mesh, axes: Axes) -> tuple[Mesh, ...]:

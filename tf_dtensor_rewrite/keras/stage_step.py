@@ -41,17 +41,20 @@ _OVERSIZE = 1.5
 class StagedStep(Step):
     """A step whose labels go to the last stage."""
 
-    def __init__(self, step: Callable[[Any], Any], staged: Staged, model: keras.Model) -> None:
-        def with_labels_on_last_stage(data: Any) -> Any:
+    def __init__(
+        self, step: Callable[..., Any], staged: Staged, model: keras.Model, **options: bool
+    ) -> None:
+        def with_labels_on_last_stage(data: Any, *args: Any) -> Any:
             if isinstance(data, tuple | list) and data:
                 data = (data[0], *Placer(staged, staged.mesh).move(data[1:], staged.stages[-1]))
-            return step(data)
+            return step(data, *args)
 
         stage_calls.install()
-        super().__init__(with_labels_on_last_stage, staged, jit_compile=model.jit_compile)
-        self._staged, self._model = staged, model
+        super().__init__(with_labels_on_last_stage, staged, model, **options)
+        self._staged = staged
 
     def prepare(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        data = super().prepare(data, *args, **kwargs)
         if not self._staged.stage_of:
             _cut(self._model, self._staged, data)
         return data

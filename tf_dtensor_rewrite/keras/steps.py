@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_dtensor_rewrite.keras import processes
+from tf_dtensor_rewrite.keras import graph_layouts, processes
 from tf_dtensor_rewrite.keras.distribution import Distribution
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
@@ -18,13 +18,19 @@ from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
 
 
 class Step:
-    """A function of one batch, partitioned. Like Keras's own, it returns ordinary tensors."""
+    """A function of one batch, partitioned. Like Keras's own, it returns ordinary tensors.
+
+    Args:
+        trains: Whether it updates the model, so that a search should go by this step.
+    """
 
     def __init__(
         self,
         step: Callable[..., Any],
         distribution: Distribution,
+        model: keras.Model,
         *,
+        trains: bool = False,
         autograph: bool = False,
         jit_compile: bool = False,
     ) -> None:
@@ -47,7 +53,8 @@ class Step:
             return Function(traced, distribution.mesh, distribution.config, any_size=True)
 
         self.partition, self.function = partition, partition()
-        self._distribution = distribution
+        self._distribution, self._model, self._trains = distribution, model, trains
+        self._is_first_batch = True
 
     def __call__(self, data: Any, *args: Any, **kwargs: Any) -> Any:
         return self.run(processes.unknown_source, data, *args, **kwargs)
@@ -67,7 +74,11 @@ class Step:
         return self.function.lower(data, *args, **kwargs)
 
     def prepare(self, data: Any, *args: Any, **kwargs: Any) -> Any:
-        """The batch as the function takes it."""
+        """The batch as the function takes it. Weights that wait for a graph get this step's."""
+        if self._is_first_batch:
+            traced = self.partition().plain
+            graph_layouts.settle(self._model, lambda batch: traced(batch, *args, **kwargs), data)
+            self._is_first_batch = False
         return data
 
 

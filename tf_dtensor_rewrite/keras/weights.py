@@ -18,9 +18,11 @@ from tf_dtensor_rewrite.keras.distribution import Distribution
 from tf_dtensor_rewrite.keras.processes import agreed, whole
 from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
 from tf_dtensor_rewrite.layouts.devices import spans_processes
+from tf_dtensor_rewrite.runtime.context import is_partitioning
 from tf_dtensor_rewrite.runtime.function import Function
 from tf_dtensor_rewrite.runtime.resharding import relayout
 from tf_dtensor_rewrite.runtime.variable import Variable
+from tf_dtensor_rewrite.search.parallel import sharded_further
 from tf_dtensor_rewrite.targets.traits import traits_of
 
 whole_reader = contextvars.ContextVar[Callable[[Any], tf.Tensor] | None]("reader", default=None)
@@ -39,11 +41,15 @@ class Weight(Variable):
 
     Attributes:
         model_mesh: If the variable lies on one stage, the mesh of all the stages.
+        is_provisional: Whether it will move once the model's graph is known. It no longer does
+            after a partitioned function has read it, since that function would be left behind.
     """
 
     model_mesh: Mesh | None = None
+    is_provisional = False
 
     def value(self) -> tf.Tensor:
+        self.is_provisional = self.is_provisional and not is_partitioning()
         value, then = super().value(), after_read.get()
         return then(self, value) if then else value
 
@@ -91,7 +97,7 @@ def wanted_layout(
     pattern = distribution.pattern_for(weight.path)
     if pattern and quantized.is_quantized_kernel(weight):
         return quantized.kernel_layout(pattern, weight, shape, layer)
-    return distribution.weight_layout(weight.path, shape)
+    return distribution.as_held(distribution.weight_layout(weight.path, shape), shape)
 
 
 def layout_at_birth(weight: keras.Variable, shape: Shape) -> Layout:
@@ -111,6 +117,20 @@ def layout_of(variable: Any) -> Layout | None:
     """The layout of a Keras or TensorFlow variable, if it is sharded."""
     held = keras_private.storage(variable) if isinstance(variable, keras.Variable) else variable
     return held.layout if isinstance(held, Variable) else None
+
+
+def is_divided(model: keras.Layer) -> bool:
+    """Whether some weight is missing, in whole or in part, from some of the model's devices."""
+    held = (keras_private.storage(weight) for weight in model.weights)
+    return any(isinstance(w, Weight) and (w.layout.axes or w.model_mesh) for w in held)
+
+
+def slot_layout(weight: Any) -> Layout | None:
+    """The layout of an optimizer's state for a weight, if that weight is sharded."""
+    layout, distribution = layout_of(weight), getattr(weight, "distribution", None)
+    if not (layout and distribution):
+        return layout
+    return sharded_further(layout, tuple(weight.shape), distribution.optimizer_axes)
 
 
 def initialize(variable: keras.Variable, source: Any, layout: Layout) -> None:
@@ -236,7 +256,7 @@ def shard_slots(optimizer: keras.Optimizer, weights: Iterable[keras.Variable]) -
     """Lays out the state that an optimizer already has."""
     moved, layouts = [], []
     for slot, weight in slots(optimizer, weights):
-        if layout := layout_of(weight):
+        if layout := slot_layout(weight):
             moved.append(slot)
             layouts.append(layout)
     shard_in_place(moved, layouts)

@@ -39,6 +39,13 @@ class Trace:
     pack: Callable[[Sequence[Any]], Any]
     concrete: Any
 
+    def captured_variables(self) -> dict[int, tf.Variable]:
+        """The variables among the captures, by their places among the graph's parameters."""
+        plain = {id(variable.handle): variable for variable in self.concrete.variables}
+        found = (c.variable() if _is_pieces(c) else plain.get(id(c)) for c in self.captures)
+        start = len(self.graph.params) - len(self.captures)
+        return {index: each for index, each in enumerate(found, start) if each is not None}
+
 
 def trace(fn: Callable[..., Any], arguments: Arguments, pattern: Pattern | None = None) -> Trace:
     """Traces `fn` on whole tensors. The parameters get the layouts of what feeds them.
