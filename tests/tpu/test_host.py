@@ -1,5 +1,8 @@
 """What the host does around the cores: plain values, checks, and other meshes."""
 
+import re
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -133,6 +136,69 @@ def test_strings_are_handled_on_a_cpu_mesh(tpu, mesh):
     compare(
         lambda x: tf.as_string(dr.copy_to_mesh(x * 2, cpu)), T((6, 5), "xy", "int32"), mesh=mesh
     )
+
+
+def test_the_host_handles_strings_between_the_cores_computations(tpu, mesh):
+    def through_text(x):
+        text = tf.as_string(x @ tf.transpose(x)) + "0"
+        return tf.strings.to_number(text, tf.int32)[::-1] + 1, tf.strings.reduce_join(text, 0)
+
+    compare(through_text, T((6, 5), "xy", "int32"), mesh=mesh)
+    assert "hlo.dot" in tpu.modules[0]
+
+
+def print_a_loss(x, w):
+    y = x @ w
+    tf.print("loss", tf.reduce_sum(y), {"y": y}, summarize=-1)
+    w.assign_add(tf.ones_like(w))
+    tf.print("then " + tf.as_string(w[0, 0]), tf.strings.format("{}", w), sep="|")
+    return y
+
+
+def print_in_a_loop(x, w):
+    for i in tf.range(3):
+        x = x @ w
+        if tf.reduce_sum(x) * 0 + i != 1:
+            tf.print(i, x[0], output_stream=sys.stdout)
+    return x
+
+
+def print_only(x, w):
+    tf.print("hello")
+    return tf.compat.v1.Print(x @ w, [x], "x is ")
+
+
+@pytest.mark.parametrize("fn", [print_a_loss, print_in_a_loop, print_only])
+def test_print_writes_what_it_does_on_one_device(tpu, mesh, capfd, fn):
+    x, w = T((6, 5), "xy", "int32", high=4), T((5, 5), "-y", "int32", high=4, variable=True)
+
+    def printed(function, *args):
+        capfd.readouterr()
+        result = function(*args)
+        lines = "".join(capfd.readouterr()).splitlines()
+        return result, [line for line in lines if not re.match(r"[IWE]\d{4} |WARNING", line)]
+
+    want, wanted_lines = printed(tf.function(fn), x.plain(), w.plain())
+    got, lines = printed(dr.function(fn), x.sharded(mesh), w.sharded(mesh))
+    assert lines == wanted_lines != []
+    assert_holds(got, want, tol=0)
+    assert any("hlo.dot" in module for module in tpu.modules)
+
+
+def test_a_print_at_its_end_leaves_a_step_one_computation(tpu, mesh, capfd):
+    w = dr.Variable(np.ones((5, 4), np.float32), layout("-y", mesh))
+
+    @dr.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(x @ w)
+        w.assign_sub(tape.gradient(loss, w))
+        tf.print("loss", loss)
+
+    x = dr.shard(np.ones((6, 5), np.float32), layout("x-", mesh))
+    step(x), step(x)
+    assert re.findall("loss (.*)", capfd.readouterr().err) == ["5", "3.75"]
+    assert len(tpu.modules) == 1
 
 
 def test_a_partitioned_call_is_differentiated_from_outside(tpu, mesh):

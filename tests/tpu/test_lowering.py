@@ -119,10 +119,9 @@ def test_the_bridge_takes_a_graph_that_the_host_shares(mesh):
 @pytest.mark.parametrize(
     ("fn", "dtype", "message"),
     [
-        (lambda x: tf.as_string(x), tf.float32, "AsString has no TPU kernel"),
         (lambda x: tf.py_function(abs, [x], x.dtype), tf.float32, "EagerPyFunc has no TPU kernel"),
         (lambda x: tf.linalg.logm(x[:, :6]), tf.complex64, "MatrixLogarithm has no TPU kernel"),
-        (lambda x: tf.raw_ops.Add(x=x, y=x), tf.string, "Add has no TPU kernel for string"),
+        (lambda x: tf.cumsum(x), tf.int8, "Cumsum has no TPU kernel for int8"),
         (
             lambda x: tf.map_fn(lambda row: tf.math.special.dawsn(row), x),
             tf.float32,

@@ -3,9 +3,9 @@
     n = Read(plain); y = MatMul(x, w); z = Mul(y, n); Assign(plain, Sum(z))
     ->  n = Read(plain); s = Call[computation](x, w, n); Assign(plain, s)
 
-The host keeps plain variables, other meshes, and the ops whose meaning XLA would change. Most
-programs have none of these, and are one computation. A loop that holds such an op runs on the host,
-and has computations in its body.
+The host keeps plain variables, other meshes, strings, and the ops whose meaning XLA would change.
+Most programs have none of these, and are one computation. A loop that holds such an op runs on the
+host, and has computations in its body.
 """
 
 import functools
@@ -47,7 +47,7 @@ def cores_of(node: Node, lists_on_host: bool = False) -> Cores:
     """Where a node runs."""
     assert node.mesh is not None
     cores = node.mesh.devices
-    if node.mesh.device_type != "TPU" or node.once or uses_host_resource(node):
+    if node.mesh.device_type != "TPU" or node.once or needs_the_host(node):
         return ()
     if node.op in CHECKS or philox.differs_under_xla(node):
         return ()
@@ -61,9 +61,13 @@ def cores_of(node: Node, lists_on_host: bool = False) -> Cores:
     return cores if all(layout.mesh.devices == cores for layout in layouts) else ()
 
 
-def uses_host_resource(node: Node) -> bool:
-    """Whether an op makes or uses a resource outside every mesh, such as a plain variable."""
-    return any(v.is_resource and not v.layout for v in node.inputs + node.outputs)
+def needs_the_host(node: Node) -> bool:
+    """Whether an op makes or uses a value that the cores cannot hold.
+
+    Those are strings, as in `tf.print`, and resources outside every mesh, such as plain variables.
+    """
+    values = node.inputs + node.outputs
+    return any(v.dtype == tf.string or (v.is_resource and not v.layout) for v in values)
 
 
 def _touches_list(node: Node) -> bool:

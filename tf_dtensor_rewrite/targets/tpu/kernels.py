@@ -12,7 +12,7 @@ from tf_dtensor_rewrite.graph import Graph, Node, kernels
 from tf_dtensor_rewrite.graph.kernels import is_tpu_build
 from tf_dtensor_rewrite.graph.ops import BLOCK_INDEX
 from tf_dtensor_rewrite.layouts.replicas import strategy_of
-from tf_dtensor_rewrite.targets.tpu.computations import CHECKS, cores_of, uses_host_resource
+from tf_dtensor_rewrite.targets.tpu.computations import CHECKS, cores_of, needs_the_host
 from tf_dtensor_rewrite.targets.tpu.substitutes import substitute
 
 NOT_BRIDGED = """
@@ -25,7 +25,7 @@ NOT_BRIDGED = """
 """XLA has kernels for these ops, but TensorFlow's TPU bridge, which runs first, refuses them."""
 
 _COLLECTIVES = {*abstract.KINDS, abstract.ALL_SCATTER}
-_ON_THE_HOST = (*CHECKS, "Timestamp")
+_ON_THE_HOST = (*CHECKS, "Print", "Timestamp")
 _ON_A_CPU = "Run it outside the function, or on a CPU mesh by way of dr.copy_to_mesh."
 
 
@@ -34,7 +34,7 @@ def check_kernels(program: Graph) -> Graph:
     for mesh in tpus:
         strategy_of(mesh.devices)
     for node in substitute(program).walk():
-        if node.mesh not in tpus or uses_host_resource(node):
+        if node.mesh not in tpus or needs_the_host(node):
             continue
         if problem := next(_problems(node), None):
             raise UnsupportedError(f"{node.origin} cannot run on a TPU: {problem}")
