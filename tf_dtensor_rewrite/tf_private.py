@@ -452,6 +452,9 @@ class _WrapperSpec(tf.TypeSpec):
     def _without_tensor_names(self) -> tf.TypeSpec:
         return self
 
+    def _with_tensor_ranks_only(self) -> tf.TypeSpec:
+        return self
+
     def most_specific_common_supertype(self, others: Sequence[Any]) -> tf.TypeSpec | None:
         return self if all(other == self for other in others) else None
 

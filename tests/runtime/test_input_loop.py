@@ -150,6 +150,15 @@ def test_every_batch_stays_sharded_and_each_shape_is_partitioned_once(use):
     assert products == [(4, 6), (3, 6)] * functions
 
 
+def test_a_function_that_reduces_retracing_takes_an_iterator():
+    """The `train_function` of tf_keras is one."""
+    sharded, plain = Model(dr.Mesh(XY)), Model()
+    step = dr.function(tf.function(lambda it: sharded.train(next(it)), reduce_retracing=True))
+    iterator = iter(sharded.data)
+    for batch in DATA:
+        np.testing.assert_allclose(step(iterator).numpy(), plain.train(batch), 1e-4)
+
+
 def test_a_read_past_the_end_raises_after_the_steps_before_it():
     sharded, plain = Model(dr.Mesh(XY)), Model()
 
