@@ -17,6 +17,7 @@ from tf_dtensor_rewrite.runtime.initialize import any_process, initialize
 from tf_dtensor_rewrite.runtime.resharding import copy_to_mesh, relayout, shard
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 from tf_dtensor_rewrite.runtime.variable import Variable
+from tf_dtensor_rewrite.runtime.variable_scope import variable_scope
 from tf_dtensor_rewrite.search import Hardware, Plan, auto_layouts, auto_plan
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "register_rule",
     "relayout",
     "shard",
+    "variable_scope",
 ]
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_dtensor_rewrite.runtime.patching import Method, wrap
+from tf_dtensor_rewrite.runtime.pieces import pieces_behind
 
 
 def shard_slots_of(sharded_type: Any) -> None:
@@ -25,8 +26,10 @@ def shard_slots_of(sharded_type: Any) -> None:
 def _hook(extended_type: Any, sharded_type: Any) -> None:
     @contextlib.contextmanager
     def colocate(original: Method, extended: Any, variable: Any) -> Iterator[None]:
-        if isinstance(variable, sharded_type):
-            scope = tf.variable_creator_scope(functools.partial(_create, sharded_type, variable))
+        # Under mixed precision, the variable comes in a wrapper that has the same handle.
+        if pieces := pieces_behind(getattr(variable, "handle", None)):
+            like = pieces.variable()
+            scope = tf.variable_creator_scope(functools.partial(_create, sharded_type, like))
         else:
             scope = original(extended, variable)
         with scope:
@@ -40,14 +43,14 @@ def _create(
 ) -> tf.Variable:
     """A slot that is not trained, and has its variable's shape, gets its layout too."""
     value, dtype = given["initial_value"], given.get("dtype")
-    if given.get("trainable") is False and _shape(value, given.get("shape")) == like.shape:
+    if given.get("trainable") is False and initial_shape(value, given.get("shape")) == like.shape:
         return sharded_type(
             value, like.layout, dtype=dtype, name=given.get("name"), trainable=False
         )
     return create_plain(**given)
 
 
-def _shape(value: Any, declared: Any) -> tf.TensorShape:
+def initial_shape(value: Any, declared: Any) -> tf.TensorShape:
     """That of an initial value. An initializer is not run for it: it may make a huge table."""
     if isinstance(value, functools.partial):
         declared = value.keywords.get("shape", declared)
