@@ -52,10 +52,21 @@ def test_a_transformer_trains_in_one_computation(tpu, mesh, batch, vocabulary, h
     assert len(tpu.modules) == 1
 
 
-def test_the_example_learns(tpu, strategy):
+def test_the_example_resumes_under_another_parallelism_with_the_unsharded_losses(
+    tpu, strategy, tmp_path, capfd
+):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_on_tpu.py"))
-    losses = example["train"](strategy, model_parallelism=4, steps=30)
-    assert losses[-1] < losses[0] / 2 and len(tpu.modules) == 1
+    losses = example["train"](strategy, tmp_path, model_parallelism=4, steps=12, save_every=5)
+    (module,) = tpu.modules
+    assert all(kind in module for kind in ("all_gather", "reduce_scatter", "all_reduce"))
+    losses += example["train"](strategy, tmp_path, model_parallelism=2, steps=30)
+    printed = re.findall("^loss (.*)", capfd.readouterr().err, re.MULTILINE)
+    np.testing.assert_allclose(list(map(float, printed)), losses, rtol=1e-6)
+
+    batches = example["own_batches"](tf.distribute.InputContext()).take(30)
+    want = list(map(tf.function(example["Model"]().train_step), batches))
+    np.testing.assert_allclose(losses, want, rtol=1e-4)
+    assert losses[-1] < losses[0] / 2
 
 
 def test_wrong_groups_are_noticed(tpu, mesh, monkeypatch):
