@@ -4,34 +4,31 @@ Each example has 13 numbers and 26 ragged lists of ids, which follow Zipf's law.
 sharded by row, the batch by example, and each process reads only its own TFRecord files.
 
 On a cluster, start it on every host with TF_CONFIG set and a folder that all can reach. It resumes
-from the folder's checkpoint, however many processes wrote that:
+from the folder's checkpoint, however many processes wrote that, and leaves a SavedModel there:
 
     python examples/dlrm_on_a_cluster.py --folder /shared/dlrm
 
 Without TF_CONFIG it rehearses that on this machine. It writes the files, trains in two processes,
-goes on in four, exports the model, and serves it in a process that lacks this library. It fails if
-the losses or the predictions are not those of the unsharded model:
+goes on in four, and serves their SavedModel in a process that lacks this library. It fails if the
+losses or the predictions are not those of the unsharded model:
 
     python examples/dlrm_on_a_cluster.py --processes 2 4
 """
 
 import argparse
-import contextlib
 import itertools
-import json
 import os
 import pathlib
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
+from tf_dtensor_rewrite import launch
 
 NUMBERS, TABLES, WIDTH, LONGEST_BAG, FILES, RATE = 13, 26, 16, 6, 4, 0.1
 ROWS = [round(50 * 1.35**table) for table in range(TABLES)]  # From 50 to 90,000.
@@ -153,20 +150,8 @@ def train(flags: argparse.Namespace) -> None:
                 print(loss, file=file)
     steps_done.assign_add(flags.steps)
     manager.save()
-
-
-def plain_model() -> Dlrm:
-    return Dlrm(lambda initializer, is_table: tf.Variable(initializer))
-
-
-def export(folder: pathlib.Path) -> None:
-    """A checkpoint of sharded variables is an ordinary one, so a plain model can load it."""
-    model = plain_model()
-    latest = tf.train.latest_checkpoint(folder / "checkpoints")
-    tf.train.Checkpoint(model=model).restore(
-        latest
-    ).expect_partial().assert_existing_objects_matched()
-    tf.saved_model.save(model, str(folder / "served"), model.serve)
+    # Each process writes its own rows. The SavedModel is an ordinary one, with whole tables.
+    tf.saved_model.save(model, str(flags.folder / "served"), model.serve)
 
 
 # The rest is the rehearsal on one machine.
@@ -202,39 +187,16 @@ def write_files(folder: pathlib.Path, examples: int) -> None:
                 writer.write(example())
 
 
-def run_cluster(count: int, arguments: list[str]) -> None:
-    """Runs this script in `count` processes on CPUs, and ends all if one fails."""
-    with contextlib.ExitStack() as stack:
-        free = [stack.enter_context(socket.create_server(("localhost", 0))) for _ in range(count)]
-        workers = [f"localhost:{server.getsockname()[1]}" for server in free]
-    processes = []
-    try:
-        for index in range(count):
-            config = {"cluster": {"worker": workers}, "task": {"type": "worker", "index": index}}
-            env = os.environ | {"TF_CONFIG": json.dumps(config), "CUDA_VISIBLE_DEVICES": ""}
-            processes.append(
-                subprocess.Popen([sys.executable, "-u", __file__, *arguments], env=env)
-            )
-        while set(codes := [process.poll() for process in processes]) != {0}:
-            if any(codes):
-                sys.exit("A process failed.")
-            time.sleep(0.2)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-
-
 def rehearse(flags: argparse.Namespace, folder: pathlib.Path) -> None:
     steps = flags.steps * len(flags.processes)
     write_files(folder, steps * flags.batch_size)
     arguments = [f"--folder={folder}", f"--steps={flags.steps}", f"--batch_size={flags.batch_size}"]
     for count in flags.processes:
-        run_cluster(count, arguments)
-    export(folder)
+        if launch.run([__file__, *arguments], count, gpus_per_process=0).status:
+            sys.exit("A process failed.")
     subprocess.run([sys.executable, "-c", SERVER, folder], check=True)
 
-    model = plain_model()
+    model = Dlrm(lambda initializer, is_table: tf.Variable(initializer))
     batches = own_batches(tf.distribute.InputContext(), folder, flags.batch_size, 0).take(steps)
     wanted = list(map(tf.function(model.train_step), batches))
     np.testing.assert_allclose(np.loadtxt(folder / "losses.txt"), wanted, rtol=1e-4)
@@ -250,17 +212,16 @@ def main() -> None:
     parser.add_argument("--folder", type=pathlib.Path, help="of the data and the checkpoints")
     parser.add_argument("--steps", type=int, default=5, help="in each run")
     parser.add_argument("--batch_size", type=int, default=512, help="of all processes together")
-    parser.add_argument("--export", action="store_true", help="the folder's model, and stop")
     parser.add_argument(
         "--processes", type=int, nargs="+", default=[2, 4], choices=[1, 2, 4], help="in each run"
     )
     flags = parser.parse_args()
     if flags.batch_size % FILES:
         parser.error(f"--batch_size must be a multiple of the number of files, which is {FILES}")
-    if ("TF_CONFIG" in os.environ or flags.export) != (flags.folder is not None):
-        parser.error("a cluster and --export need --folder, and the rehearsal takes none")
+    if ("TF_CONFIG" in os.environ) != (flags.folder is not None):
+        parser.error("a cluster needs both TF_CONFIG and --folder, and the rehearsal neither")
     if flags.folder:
-        export(flags.folder) if flags.export else train(flags)
+        train(flags)
     else:
         with tempfile.TemporaryDirectory() as folder:
             rehearse(flags, pathlib.Path(folder))

@@ -17,18 +17,13 @@ It needs the `keras-hub` extra.
 """
 
 import argparse
-import contextlib
 import csv
-import json
 import os
 import pathlib
 import signal
-import socket
-import subprocess
 import sys
 import sysconfig
 import tempfile
-import time
 from collections.abc import Callable
 
 import keras
@@ -37,6 +32,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
+from tf_dtensor_rewrite import launch
 
 LENGTH = 64
 
@@ -107,7 +103,7 @@ def train(flags: argparse.Namespace) -> None:
         print(f"Training on {mesh}")
         flags.folder.mkdir(parents=True, exist_ok=True)
         callbacks.insert(0, keras.callbacks.CSVLogger(flags.folder / "losses.csv", append=True))
-    if flags.die_at_step is not None:
+    if flags.die_at_step is not None and mesh.size - 1 in mesh.local:
         callbacks.append(keras.callbacks.LambdaCallback(on_train_batch_end=dying(model, flags)))
     model.fit(
         batches,
@@ -131,33 +127,6 @@ def dying(model: keras.Model, flags: argparse.Namespace) -> Callable[..., None]:
     return after_step
 
 
-def run_cluster(
-    count: int, gpus: list[str], arguments: list[str], last_arguments: list[str]
-) -> int:
-    """Runs this script in `count` processes. Like a job scheduler, it ends all when one fails."""
-    with contextlib.ExitStack() as stack:
-        free = [stack.enter_context(socket.create_server(("localhost", 0))) for _ in range(count)]
-        workers = [f"localhost:{server.getsockname()[1]}" for server in free]
-    processes = []
-    try:
-        for index in range(count):
-            config = {"cluster": {"worker": workers}, "task": {"type": "worker", "index": index}}
-            own_gpus = gpus[index::count][: len(gpus) // count]
-            env = {"TF_CONFIG": json.dumps(config), "CUDA_VISIBLE_DEVICES": ",".join(own_gpus)}
-            own = last_arguments if index == count - 1 else []
-            command = [sys.executable, "-u", __file__, *arguments, *own]
-            processes.append(subprocess.Popen(command, env=os.environ | env))
-        while True:
-            codes = [process.poll() for process in processes]
-            if any(codes) or None not in codes:
-                return next(filter(None, reversed(codes)), 0)
-            time.sleep(0.2)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-
-
 def unsharded_losses(flags: argparse.Namespace, pipelines: int) -> list[float]:
     """The losses of plain Keras on one device, on the pipelines' batches side by side."""
     contexts = [tf.distribute.InputContext(pipelines, i, pipelines) for i in range(pipelines)]
@@ -171,8 +140,6 @@ def unsharded_losses(flags: argparse.Namespace, pipelines: int) -> list[float]:
 
 def rehearse(flags: argparse.Namespace, folder: pathlib.Path) -> None:
     gpu_count = len(tf.config.list_physical_devices("GPU"))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpu_count)))
-    gpus = visible.split(",")[:gpu_count]
     count = min(flags.processes, gpu_count or flags.processes)  # Processes cannot share a GPU.
     if flags.batch_size % count:
         sys.exit(f"--batch_size must be a multiple of the number of processes, which is {count}.")
@@ -181,10 +148,11 @@ def rehearse(flags: argparse.Namespace, folder: pathlib.Path) -> None:
 
     step = flags.epochs // 2 * flags.steps + (flags.steps + 1) // 2
     print(f"Starting {count} processes. The last will be killed after step {step}.", flush=True)
-    if run_cluster(count, gpus, arguments, [f"--die_at_step={step}"]) != -signal.SIGKILL:
+    outcome = launch.run([__file__, *arguments, f"--die_at_step={step}"], count)
+    if outcome.returncodes[f"worker:{count - 1}"] != -signal.SIGKILL:
         sys.exit("The run failed before the process was killed.")
     print("It was killed. Starting all again.", flush=True)
-    if run_cluster(count, gpus, arguments, []):
+    if launch.run([__file__, *arguments], count).status:
         sys.exit("The resumed run failed.")
 
     with open(folder / "losses.csv", newline="") as file:
@@ -206,7 +174,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10, help="in an epoch, between two backups")
     parser.add_argument("--batch_size", type=int, default=24, help="of all processes together")
     parser.add_argument("--processes", type=int, default=2, help="in the rehearsal")
-    parser.add_argument("--die_at_step", type=int, help="kill this process after that step")
+    parser.add_argument("--die_at_step", type=int, help="kill the last process after that step")
     flags = parser.parse_args()
     if ("TF_CONFIG" in os.environ) != (flags.folder is not None):
         parser.error("a cluster needs both TF_CONFIG and --folder, and the rehearsal neither")
