@@ -72,6 +72,8 @@ RUN_ACROSS_DEVICES = {"_lower_using_switch_merge": True}
 """Has an If, a Case or a While turned into Switch and Merge nodes, which may span devices."""
 NOT_INLINED = {"_noinline": True}
 """Keeps a function from being merged into its caller."""
+NO_SHAPE_INFERENCE = {"_disable_call_shape_inference": True}
+"""Keeps TensorFlow from walking a function for its shapes each time that a call of it is built."""
 MUST_COMPILE = "_XlaMustCompile"
 """The attribute of a function, or of a call to it, that `jit_compile=True` sets."""
 COLOCATION = "_class"

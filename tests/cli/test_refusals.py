@@ -101,6 +101,12 @@ def test_the_wrong_kind_of_input_is_explained(mlp, tmp_path, refusal):
     assert "--outputs=x" in refusal(tmp_path / "in.pbtxt", *MEGATRON)
 
 
+def test_a_path_that_tensorflow_takes_for_a_pattern_is_explained(mlp, tmp_path, refusal):
+    source = shutil.copytree(mlp, tmp_path / "run[1]" / "in")
+    assert "for a pattern" in refusal(source, *MEGATRON)
+    assert "for a pattern" in refusal(mlp, *MEGATRON, f"--output={source.parent}/out")
+
+
 def test_the_input_is_never_replaced(mlp, tmp_path, refusal):
     source = shutil.copytree(mlp, tmp_path / "models" / "in")
     (tmp_path / "link").symlink_to(source)

@@ -45,6 +45,14 @@ np.testing.assert_allclose(new(x=x)["y"], old(x=x)["y"], atol=1e-5)
     in_clean_process(code, mlp, convert(mlp, *MEGATRON), devices=4)
 
 
+def test_a_server_is_told_the_shapes_of_the_outputs(mlp, convert):
+    def shapes(path):
+        outputs = meta_graph(path).signature_def["serving_default"].outputs
+        return {name: tf.TensorShape(info.tensor_shape).as_list() for name, info in outputs.items()}
+
+    assert shapes(convert(mlp, *MEGATRON)) == shapes(mlp) == {"y": [None, 3], "hidden": [None, 10]}
+
+
 def test_each_block_is_stored_once_however_many_devices_hold_it(mlp, convert):
     out = convert(mlp, "--mesh=data=2,model=4@GPU:0-7", *MEGATRON[1:], "--collectives=local")
     stored = [shape for _, shape in tf.train.list_variables(str(out / "variables/variables"))]

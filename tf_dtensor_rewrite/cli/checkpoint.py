@@ -1,6 +1,7 @@
 """Reads and writes the checkpoint of a SavedModel tensor by tensor, to keep memory low."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
@@ -13,12 +14,22 @@ _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 
 def read(model: Location, key: str, dtype: tf.DType) -> tf.Tensor:
+    with _reading(model), tf.device("CPU:0"):
+        return tf.raw_ops.RestoreV2(
+            prefix=_prefix(model), tensor_names=[key], shape_and_slices=[""], dtypes=[dtype]
+        )[0]
+
+
+@contextlib.contextmanager
+def _reading(model: Location) -> Iterator[None]:
     try:
-        with tf.device("CPU:0"):
-            return tf.raw_ops.RestoreV2(
-                prefix=_prefix(model), tensor_names=[key], shape_and_slices=[""], dtypes=[dtype]
-            )[0]
+        yield
     except tf.errors.OpError as error:
+        if isinstance(error, tf.errors.NotFoundError) and "[" in str(model):
+            raise ValueError(
+                f"TensorFlow cannot read a checkpoint in {model}, since it takes the [ for a "
+                "pattern. Use a path without one."
+            ) from None
         raise ValueError(
             f"Cannot read the checkpoint in {model / 'variables'}: it is missing, truncated or "
             f"corrupt. {gist(error)}"
@@ -33,7 +44,8 @@ def keys_by_object(model: Location) -> dict[int, str]:
 
 def dtypes(model: Location) -> dict[str, tf.DType]:
     """The dtype under each key."""
-    reader = tf.compat.v1.train.NewCheckpointReader(_prefix(model))
+    with _reading(model):
+        reader = tf.compat.v1.train.NewCheckpointReader(_prefix(model))
     return dict(reader.get_variable_to_dtype_map())
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import signal
 import sys
@@ -43,6 +44,7 @@ _SPARE_CPUS = 64
 
 def run() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Removes a partial output too.
+    gc.freeze()  # Or each full collection would walk through all that TensorFlow has imported.
     sys.exit(main(sys.argv[1:]))
 
 

@@ -85,7 +85,8 @@ def _function(entry: Entry, converted: Converted, held: Mapping[Feed, tf.Tensor]
         param.name = f"arg_{index}"
     outputs = [value.like() for value in body.results]
     b = Builder(caller.nodes)
-    call = b.add("StatefulPartitionedCall", caller.params, {}, outputs, (body,))
+    attrs = dict(tf_private.NO_SHAPE_INFERENCE)  # The shapes are set below.
+    call = b.add("StatefulPartitionedCall", caller.params, attrs, outputs, (body,))
     call.name = "call"
     if any(node.op.startswith("Collective") for node in body.walk()):
         _take_turns(b, call)
