@@ -22,6 +22,9 @@ UPDATE_ROWS = "ResourceUpdateRows"
 """`table[ids] += rows * weights / divisor[ids]`, or `-=`. It skips an id outside the table. The
 rows and the weights broadcast against the ids, and a division by zero gives zero."""
 
+UPDATE_SEGMENTS = "ResourceUpdateSegments"
+"""The same for bags of any length: `table[ids] += bags[segments] * weights`, or `-=`."""
+
 _TYPES = 'attr { name: "T" type: "type" } attr { name: "Tindices" type: "type" }'
 _IDS = 'input_arg { name: "ids" type_attr: "Tindices" }'
 
@@ -41,6 +44,10 @@ SIGNATURES = {
     UPDATE_ROWS: f"""input_arg {{ name: "table" type: DT_RESOURCE }} {_IDS}
         input_arg {{ name: "rows" type_attr: "T" }} input_arg {{ name: "weights" type_attr: "T" }}
         input_arg {{ name: "divisor" type_attr: "T" }}
+        attr {{ name: "subtracts" type: "bool" }} {_TYPES} is_stateful: true""",
+    UPDATE_SEGMENTS: f"""input_arg {{ name: "table" type: DT_RESOURCE }} {_IDS}
+        input_arg {{ name: "bags" type_attr: "T" }} input_arg {{ name: "weights" type_attr: "T" }}
+        input_arg {{ name: "segments" type: DT_INT32 }}
         attr {{ name: "subtracts" type: "bool" }} {_TYPES} is_stateful: true""",
 }
 

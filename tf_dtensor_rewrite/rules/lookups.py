@@ -12,7 +12,13 @@ from tf_dtensor_rewrite.collectives import abstract
 from tf_dtensor_rewrite.collectives.block import Block, mask_padding
 from tf_dtensor_rewrite.collectives.dispatch import Round, flattened
 from tf_dtensor_rewrite.graph import Builder, Node, Value
-from tf_dtensor_rewrite.graph.lookup_ops import CHECK_IDS, POOL_ROWS, POOL_SEGMENTS, UPDATE_ROWS
+from tf_dtensor_rewrite.graph.lookup_ops import (
+    CHECK_IDS,
+    POOL_ROWS,
+    POOL_SEGMENTS,
+    UPDATE_ROWS,
+    UPDATE_SEGMENTS,
+)
 from tf_dtensor_rewrite.layouts import Layout
 from tf_dtensor_rewrite.rules.indexing import checked, fetch_rows, local_indices
 from tf_dtensor_rewrite.rules.notation import LETTERS
@@ -102,6 +108,16 @@ def _pool_own_segments(site: Site) -> list[Value]:
     own = {1: _local_ids(site, b.SelectV2(is_own, ids, -1)), 3: b.SelectV2(is_own, local, -1)}
     own[4] = b.Sub(count, site.factors.sizes["S"] - site.local_shape()[0])
     return _on_blocks(site, own, skips=True)
+
+
+@rule(UPDATE_SEGMENTS)
+def update_segments(node: Node) -> Rule:
+    columns = _letters(node)[1]
+
+    def lower(site: Site) -> list[Value]:
+        return _on_blocks(site, {1: _local_ids(site, site.inputs[1])})
+
+    return Rule(f"R{columns},_,_{columns}->", lower=lower)
 
 
 @rule(UPDATE_ROWS)

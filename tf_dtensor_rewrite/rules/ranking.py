@@ -138,4 +138,7 @@ def _count_below(site: Site) -> list[Value] | Value:
     return b.cast(b.Minimum(places, b.Maximum(left, 0)), dtype)
 
 
-register_rule("LowerBound UpperBound", Rule("bn,bm->bm", lower=_count_below))
+@rule("LowerBound UpperBound")
+def search_sorted(node: Node) -> Rule:
+    """The sorted items are gathered if the number of counts to add up could be far larger."""
+    return Rule("bn,bm->bm", whole="n" if node.output.sizes[1] is None else "", lower=_count_below)

@@ -79,6 +79,11 @@ def segment_sizes(b: Builder, segments: Value, *count: Value) -> Value:
     return b.op(op, [1.0], b.ZerosLike(segments), segments, *count)
 
 
+def zero_after(b: Builder, floats: Value) -> Value:
+    """An int32 zero that needs some finite numbers. Adding it keeps their checks in the graph."""
+    return b.cast(b.Mul(b.Sum(floats, list(range(floats.rank))), 0), tf.int32)
+
+
 def _by_row(b: Builder, vector: Value, rank: int) -> Value:
     return b.Reshape(vector, [-1] + [1] * (rank - 1))
 
@@ -88,7 +93,11 @@ def averaged(b: Builder, op: str, rows: Value, sizes: Value) -> Value:
     if "Mean" not in op and "SqrtN" not in op:
         return rows
     sizes = b.cast(_by_row(b, b.Maximum(sizes, 1), rows.rank), rows.dtype)
-    return b.Div(rows, b.Sqrt(sizes) if "SqrtN" in op else sizes)
+    divisors = b.Sqrt(sizes) if "SqrtN" in op else sizes
+    means = b.Div(rows, divisors)
+    if rows.symbolic:
+        divisors.symbolic, means.symbolic = (rows.dims[0], *divisors.sizes[1:]), rows.symbolic
+    return means
 
 
 def _widened(b: Builder, rows: Value) -> Value:
@@ -110,8 +119,7 @@ def _sparse_segment(
 ) -> Value:
     sizes = segment_sizes(b, segments, *count)
     rows = _widened(b, b.GatherV2(table, indices, 0))
-    # A plain sum does not need the sizes. Adding zero times them keeps their check in the graph.
-    checked = b.AddV2(segments, b.cast(b.Mul(b.Sum(sizes, 0), 0), segments.dtype))
+    checked = b.AddV2(segments, b.cast(zero_after(b, sizes), segments.dtype))
     total = b.UnsortedSegmentSum(rows, checked, count[0] if count else b.Size(sizes))
     return b.cast(averaged(b, node.op, total, sizes), table.dtype)
 

@@ -16,7 +16,7 @@ _ANY_FACTOR = frozenset(
     """Shape Size Reshape Squeeze EnsureShape Mean Sum EuclideanNorm Softmax LogSoftmax
     SoftmaxCrossEntropyWithLogits RandomUniform RandomUniformInt RandomStandardNormal
     TruncatedNormal FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 FusedBatchNormGrad
-    FusedBatchNormGradV2 FusedBatchNormGradV3 LookupTableFindV2""".split()
+    FusedBatchNormGradV2 FusedBatchNormGradV3 LookupTableFindV2 _CheckIds""".split()
 )
 
 _OPERAND_FACTORS = frozenset(

@@ -7,13 +7,14 @@ another. What only says where rows begin is small, and is replicated. On two dev
     [[a b c], [], [d]]      values  [a b] [c d]      row_splits  [0 3 3 4] on both
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import tensorflow as tf
 
 from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import LayoutError
+from tf_dtensor_rewrite.graph import Value
 from tf_dtensor_rewrite.layouts import Layout
 
 
@@ -57,6 +58,13 @@ def has_rows(value: Any) -> bool:
     kind = value.value_type if isinstance(value, tf.TypeSpec) else type(value)
     kinds = (tf.RaggedTensor, tf.SparseTensor, tf.experimental.ExtensionType)
     return isinstance(kind, type) and issubclass(kind, kinds)
+
+
+def is_sparse(value: Any) -> bool:
+    """Whether a value is a sparse tensor, sharded or not."""
+    if isinstance(value, ShardedComposite):
+        return isinstance(value.type_spec, tf.SparseTensorSpec)
+    return isinstance(value, tf.SparseTensor)
 
 
 def flat(value: Any) -> list[Any]:
@@ -103,6 +111,21 @@ def _are_split(spec: tf.TypeSpec) -> list[bool]:
     if isinstance(spec, tf.RaggedTensorSpec):
         return [*_are_split(parts[0]), *[False] * len(parts[1:])]
     return [is_split for part in parts for is_split in _are_split(part)]
+
+
+def note_dense_shapes(params: Sequence[Value], types: Sequence[Any], features: Set[int]) -> None:
+    """Tells the parameter for each sparse argument's dense shape what its type says of that.
+
+    Args:
+        types, features: As in a `Sample`.
+    """
+    places = iter(sorted(features))
+    for spec in types:
+        if isinstance(spec, tf.RaggedTensorSpec):
+            next(places)
+        elif isinstance(spec, tf.SparseTensorSpec):
+            _, values = next(places), next(places)
+            params[values + 1].partial = tuple(spec.shape) if spec.shape.rank else None
 
 
 def layout_rank(value: Any) -> int | None:

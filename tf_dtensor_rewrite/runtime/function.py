@@ -18,6 +18,7 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program
 from tf_dtensor_rewrite.runtime.arguments import PRIMITIVES, Arguments
+from tf_dtensor_rewrite.runtime.composites import is_sparse, note_dense_shapes
 from tf_dtensor_rewrite.runtime.context import is_partitioning
 from tf_dtensor_rewrite.runtime.general import GeneralProgram, needs_static_sizes
 from tf_dtensor_rewrite.runtime.input_loop import generalise, specialise
@@ -131,7 +132,11 @@ class Function(tf_private.SaveableAsPlain):
     def specialise(self, call: Arguments) -> Specialisation:
         """A new program for just these shapes."""
         tf_private.forget_dead_traces(self.plain)
-        return specialise(trace(self.plain, call), call.tensors, self.mesh, self.config)
+        traced = trace(self.plain, call)
+        if any(map(is_sparse, tf.nest.flatten(call.nest))):
+            _, sample = call.without_sizes()
+            note_dense_shapes(traced.graph.params, sample.types, sample.features)
+        return specialise(traced, call.tensors, self.mesh, self.config)
 
     def generalise(self, call: Arguments, pattern: Pattern) -> GeneralProgram:
         """A new program for all the shapes of a pattern."""
@@ -140,6 +145,7 @@ class Function(tf_private.SaveableAsPlain):
             traced = trace(self.plain, call, pattern)
         finally:  # Or else tf.function would use that trace for known sizes too.
             _forget_traces(self.plain if self._any_size else None)
+        note_dense_shapes(traced.graph.params, pattern.types, call.without_sizes()[1].features)
         return generalise(traced, call.tensors, pattern, self.mesh, self.config)
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -21,6 +21,7 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph, Value
 from tf_dtensor_rewrite.graph.ir import item_size
 from tf_dtensor_rewrite.grappler_like import pipeline
+from tf_dtensor_rewrite.grappler_like.lower.span_processes import is_shared
 from tf_dtensor_rewrite.grappler_like.sizes.facts import Guards
 from tf_dtensor_rewrite.grappler_like.sizes.infer_sizes import infer_sizes
 from tf_dtensor_rewrite.grappler_like.sizes.pad_sizes import pad_sizes
@@ -29,6 +30,7 @@ from tf_dtensor_rewrite.layouts.sizes import Size, evaluate
 from tf_dtensor_rewrite.runtime import blocks
 from tf_dtensor_rewrite.runtime.cache import Cache
 from tf_dtensor_rewrite.runtime.cluster.executable import executable
+from tf_dtensor_rewrite.runtime.cut_results import cut_results, with_padded_results
 from tf_dtensor_rewrite.runtime.patterns import Pattern
 from tf_dtensor_rewrite.runtime.pauses import order_stateless_python
 from tf_dtensor_rewrite.runtime.specialisation import Specialisation
@@ -63,7 +65,8 @@ class GeneralProgram(abc.ABC):
         for param, shape in zip(traced.graph.params, pattern.shapes):
             param.symbolic = None if param.is_static or param.is_handle else shape
         self._guards = Guards(may_assume=True)
-        whole = infer_sizes(pipeline.simplify(traced.graph, config), pattern.symbols, self._guards)
+        whole, self._padded = with_padded_results(pipeline.simplify(traced.graph, config))
+        whole = infer_sizes(whole, pattern.symbols, self._guards)
         self.traced = dataclasses.replace(traced, graph=whole)
         self._result_shapes = list(map(_given_shape, whole.results))
 
@@ -105,6 +108,7 @@ class _Dynamic(GeneralProgram):
         # The executable labels its results with the example's sizes, which `run` then corrects.
         shapes = [shape and _evaluated(shape, {}) for shape in self._result_shapes]
         self._run = executable(program, traced.captures, shapes, config)
+        self._is_shared = is_shared(program)
         self._block_bytes = set(map(_block_bytes, varying))
         sizes = [size for size, _ in self._block_bytes if isinstance(size, Size)]
         self._names = {symbol.name for size in sizes for symbol in size.symbols}
@@ -128,7 +132,7 @@ class _Dynamic(GeneralProgram):
                 sizes = [measured if size is None else size for size, measured in pairs]
                 spec = TensorSpec(sizes, result.dtype, result.layout)
                 results[index] = ShardedTensor(spec, result.blocks)
-        return results
+        return cut_results(results, self._padded, self._is_shared)
 
 
 class _Padded(GeneralProgram):
@@ -161,7 +165,8 @@ class _Padded(GeneralProgram):
         assert program is not None
         padded = [_resized(x, shape, capacities) for x, shape in zip(tensors, self._shapes)]
         results = program.run([*map(_scalar, values.values()), *padded])
-        return [_resized(x, shape, values) for x, shape in zip(results, self._result_shapes)]
+        results = [_resized(x, shape, values) for x, shape in zip(results, self._result_shapes)]
+        return cut_results(results, self._padded, is_shared(program.graph))
 
 
 def _dense_sizes(param: Value) -> list[Size]:

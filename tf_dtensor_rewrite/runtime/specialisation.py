@@ -1,5 +1,6 @@
 """A function on one set of shapes and layouts: partitioned at once, and built when first run."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -9,10 +10,12 @@ from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.exporter import export_graph
 from tf_dtensor_rewrite.grappler_like import pipeline
+from tf_dtensor_rewrite.grappler_like.lower.span_processes import is_shared
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.report import Program, warn_of_large_gathers
 from tf_dtensor_rewrite.runtime import gradient
 from tf_dtensor_rewrite.runtime.cluster.executable import executable
+from tf_dtensor_rewrite.runtime.cut_results import cut_results, with_padded_results
 from tf_dtensor_rewrite.runtime.pauses import order_stateless_python
 from tf_dtensor_rewrite.runtime.tracing import Trace
 from tf_dtensor_rewrite.tf_private import GraphDef, could_possibly_record
@@ -24,11 +27,13 @@ class Specialisation:
     """A traced function and its per-device program.
 
     Attributes:
-        shapes: The whole shape of each result.
+        shapes: The whole shape of each result of the program.
     """
 
     def __init__(self, traced: Trace, mesh: Mesh | None, config: Config) -> None:
         whole = pipeline.simplify(traced.graph, config)
+        self._own_shapes = [value.shape for value in whole.results]
+        whole, self._padded = with_padded_results(whole)
         order_stateless_python(whole)
         self._param_shapes = [value.shape for value in whole.params]
         self.shapes = [value.shape for value in whole.results]
@@ -53,12 +58,18 @@ class Specialisation:
             return self._runners[is_taped]
 
     def _untaped(self) -> _Runner:
-        return executable(self.graph, self._captures, self.shapes, self._config)
+        run = executable(self.graph, self._captures, self.shapes, self._config)
+        padded, in_cluster = self._padded, is_shared(self.graph)
+        return (lambda tensors: cut_results(run(tensors), padded, in_cluster)) if padded else run
 
     def _taped(self) -> _Runner:
         arguments = self.graph.params[: len(self.graph.params) - len(self._captures)]
         params = list(zip(self._param_shapes, arguments))
-        results = list(zip(self.shapes, self.graph.results))
+        results = list(zip(self._own_shapes, self.graph.results))
+        for place in self._padded:  # It is cut inside the taped program, and so is whole.
+            shape, value = results[place]
+            layout = value.layout and value.layout.whole()
+            results[place] = shape, dataclasses.replace(value, layout=layout)
         return gradient.TapedCall(self._concrete, params, results, self._mesh, self._config)
 
     @functools.cached_property

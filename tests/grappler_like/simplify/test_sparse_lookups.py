@@ -8,6 +8,8 @@ import tf_dtensor_rewrite as dr
 from tests import lookups
 from tests.lookups import table
 from tests.oracle import X4, XY, T, assert_holds, compare, layout
+from tests.varying import watching
+from tf_dtensor_rewrite.graph.lookup_ops import UPDATE_SEGMENTS
 
 ROWS, BATCH, LONGEST = 401, 10, 6
 TABLE = table(shape=(ROWS, 8))
@@ -60,6 +62,12 @@ def step(look_up):
     return train
 
 
+def updates(program):
+    """How many updates take a row for each bag. None of those needs the distinct ids."""
+    ops = [node.op for node in program.graph.walk()]
+    return 0 if "Unique" in ops else ops.count(UPDATE_SEGMENTS)
+
+
 @pytest.mark.parametrize("name", OF_KNOWN_LENGTH)
 def test_only_bags_travel_and_they_lie_as_the_batch_does(name):
     program = compare(step(OF_KNOWN_LENGTH[name]), TABLE, batch())
@@ -67,6 +75,8 @@ def test_only_bags_travel_and_they_lie_as_the_batch_does(name):
     rows = [c for c in program.collectives if c.dtype == tf.float32]
     assert all(None not in c.shape for c in rows)
     assert [c.kind for c in rows].count("reduce_scatter") == 1
+    assert all(None not in c.shape for c in program.collectives)
+    assert updates(program) == 1
 
 
 @pytest.mark.parametrize("name", ["sparse", "ragged weights", "ragged sum"])
@@ -87,6 +97,7 @@ def test_empty_bags_at_the_end_are_left_out_as_tensorflow_does(lengths, has_weig
     mesh, ids = dr.Mesh(X4), batch(lengths)
     got = dr.function(look_up)(TABLE.sharded(mesh), ids.sharded(mesh))
     assert_holds(got, look_up(TABLE.plain(), ids.plain()))
+    assert got.layout.specs[0] == "x"
 
 
 def test_too_few_bags_for_their_user_still_raise():
@@ -104,3 +115,78 @@ def test_a_bad_id_raises():
         dr.function(OF_KNOWN_LENGTH["sparse"])(
             TABLE.sharded(mesh), dr.shard(ids, layout("x-", mesh))
         )
+
+
+def unsafe(w, ids, combiner="mean"):
+    return tf.nn.embedding_lookup_sparse(w, ids, None, combiner=combiner)
+
+
+def test_a_table_with_two_lookups_gets_two_updates():
+    def look_up(w, ids):
+        return safe(w, ragged(ids)) * safe(w, ragged(ids // 2), combiner="sqrtn")
+
+    assert updates(compare(step(look_up), TABLE, batch())) == 2
+
+
+def test_an_update_that_is_not_linear_adds_up_repeated_ids_first():
+    def train(w, ids):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sin(safe(w, ragged(ids))))
+        change = tape.gradient(loss, w)
+        w.scatter_sub(tf.IndexedSlices(tf.square(change.values), change.indices))
+        return loss
+
+    assert updates(compare(train, TABLE, batch())) == 0
+
+
+def test_an_id_with_a_negative_segment_is_neither_read_nor_updated():
+    def look_up(w, ids):
+        bags = ragged(ids)
+        segments = tf.where(bags.values % 2 == 0, bags.value_rowids(), -1)
+        return tf.math.unsorted_segment_sum(tf.gather(w, bags.values), segments, BATCH)
+
+    assert updates(compare(step(look_up), TABLE, batch())) == 1
+
+
+def feature(seed, rows, empty_at_end=0):
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(1, LONGEST, rows) * (np.arange(rows) < rows - empty_at_end)
+    lengths[1] = 0
+    return tf.RaggedTensor.from_row_lengths(rng.integers(0, ROWS, sum(lengths)), lengths)
+
+
+@pytest.mark.parametrize(
+    ("look_up", "kind", "sizes"),
+    [
+        (unsafe, "ragged", [10, 7, 9]),
+        (unsafe, "sparse", [10, 10, 10]),
+        (safe, "ragged", [10, 7, 9]),
+        (safe, "sparse", [10, 10, 10]),
+        (lambda w, ids: safe(w, ids.to_sparse()), "ragged", [10, 7, 9]),
+        (lambda w, ids: tf.reduce_sum(tf.gather(w, ids), 1), "ragged", [10, 7, 9]),
+    ],
+)
+def test_the_bags_of_a_sharded_argument_lie_as_its_rows_do(look_up, kind, sizes):
+    mesh, train = dr.Mesh(X4), step(look_up)
+    w, plain = TABLE.sharded(mesh), TABLE.plain()
+    f = dr.function(tf.function(lambda ids: train(w, ids), reduce_retracing=True))
+    with watching() as made:
+        for seed, rows in enumerate(sizes):
+            ids = feature(seed, rows, empty_at_end=seed)
+            ids = ids.to_sparse() if kind == "sparse" else ids
+            got = f(sharded := dr.shard(ids, layout("x-", mesh)))
+            assert_holds(got, train(plain, ids))
+            assert_holds(w, plain)
+            assert got.layout.specs[0] == "x"
+    assert made.counts[0] == 0
+    program = f.lower(sharded)
+    assert (program.graph.results[0].layout.specs[0], updates(program)) == ("x", 1)
+
+
+@pytest.mark.parametrize("lengths", [[0, 3, 0, 1], [9, 0, 0, 1], [0, 0, 0, 0]])
+def test_a_repeat_moves_nothing_of_unknown_size(lengths):
+    def repeat(counts):
+        return tf.repeat(tf.range(4) * 3, counts, 0)
+
+    program = compare(repeat, T((4,), "x", "int32", value=lengths))
+    assert program.collectives and all(None not in c.shape for c in program.collectives)

@@ -24,6 +24,7 @@ from tf_dtensor_rewrite.graph.lookup_ops import (
     READ_IN_PLACE,
     SIGNATURES,
     UPDATE_ROWS,
+    UPDATE_SEGMENTS,
 )
 from tf_dtensor_rewrite.graph.ops import Effect, effect
 from tf_dtensor_rewrite.grappler_like.cluster.compile import compile_clusters
@@ -61,7 +62,7 @@ def open_lookups(graph: Graph, *, compiles: bool) -> Graph:
 
 def open_lookup(b: Builder, node: Node) -> list[Value]:
     """Builds what one of the ops means, and returns its results."""
-    if node.op == UPDATE_ROWS:
+    if node.op in (UPDATE_ROWS, UPDATE_SEGMENTS):
         return _update(b, node, kernel_skips=traits_of(node.mesh).needs_static_shapes)
     result = _check(b, node) if node.op == CHECK_IDS else _pool(b, node)
     result.shape, result.layout = node.output.shape, node.output.layout
@@ -172,17 +173,22 @@ def _is_worth_compiling(node: Node) -> bool:
 
 def _update(b: Builder, node: Node, *, kernel_skips: bool) -> list[Value]:
     """XLA's scatter skips an id outside the table. For TensorFlow's, those are taken out first."""
-    table, ids, rows, weights, divisor = node.inputs
-    if kernel_skips:
+    table, ids, rows, weights, last = node.inputs
+    places = None if kernel_skips else _places(b, ids, table)
+    if node.op == UPDATE_SEGMENTS:
+        rows = b.GatherV2(rows, _picked(b, last, ids, places), 0)
+    elif kernel_skips:
         rows = b.BroadcastTo(rows, ids.sizes + table.sizes[1:])
     else:
-        places = _places(b, ids, table)
+        rows = _picked(b, rows, ids, places)
+    if not kernel_skips:
         weights = _picked(b, weights, ids, places) if weights.rank else weights
-        rows, ids = _picked(b, rows, ids, places), _picked(b, ids, ids, places)
+        ids = _picked(b, ids, ids, places)
     if weights.rank:
         rows = b.Mul(rows, weights)
-    if divisor.rank:  # XLA's gather takes the nearest row for an id that will be skipped.
-        rows = b.DivNoNan(rows, b.GatherV2(divisor, ids, 0))
+    if node.op == UPDATE_ROWS and last.rank:
+        # XLA's gather takes the nearest row of the divisor for an id that will be skipped.
+        rows = b.DivNoNan(rows, b.GatherV2(last, ids, 0))
     b.op(
         "ResourceScatterSub" if node.attrs["subtracts"] else "ResourceScatterAdd", table, ids, rows
     )

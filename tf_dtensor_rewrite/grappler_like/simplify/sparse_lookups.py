@@ -6,7 +6,8 @@
 That is `embedding_lookup_sparse`. With weights it ends in a `SegmentSum` instead, and a sum over a
 ragged dimension in an `UnsortedSegmentSum`.
 
-The bags can lie as the batch does only if their number is known: see `count_bags`.
+The bags can lie as the batch does only if their number is known: see `count_bags`. Their gradient
+comes back by the bag too: see `sparse_bag_gradients`.
 """
 
 import collections
@@ -18,18 +19,28 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, pinned_layout
-from tf_dtensor_rewrite.graph.lookup_ops import POOL_SEGMENTS
-from tf_dtensor_rewrite.grappler_like.simplify.count_bags import SEGMENTS_OPERAND, most_bags
+from tf_dtensor_rewrite.graph.lookup_ops import POOL_SEGMENTS, UPDATE_SEGMENTS
+from tf_dtensor_rewrite.grappler_like.simplify.count_bags import SEGMENTS_OPERAND
 from tf_dtensor_rewrite.grappler_like.simplify.fold_constants import fold_constants
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
+from tf_dtensor_rewrite.grappler_like.simplify.sparse_bag_gradients import (
+    BagGradient,
+    gradients_by_bag,
+)
 from tf_dtensor_rewrite.grappler_like.simplify.tables import (
     POOLED_DTYPES,
+    SCATTERS,
     Tables,
     gathers_rows,
     maker,
 )
 from tf_dtensor_rewrite.layouts import Layout, Mesh
-from tf_dtensor_rewrite.rules.segments import SPARSE_SEGMENT_OPS, averaged, segment_sizes
+from tf_dtensor_rewrite.rules.segments import (
+    SPARSE_SEGMENT_OPS,
+    averaged,
+    segment_sizes,
+    zero_after,
+)
 
 
 class _Rows(NamedTuple):
@@ -46,23 +57,33 @@ def pool_sparse_lookups(graph: Graph, tables: Tables) -> None:
     tables.read_in_place(graph, [rows.table for n in graph.nodes if (rows := _pooled(n, tables))])
     users = graph.users()
     spread: dict[Value, Mesh] = {}  # The segments of each lookup, with the mesh of its table.
+    pooled_ids: set[Value] = set()
 
-    def visit(b: Builder, node: Node) -> Sequence[Value] | None:
+    def pool(b: Builder, node: Node) -> Sequence[Value] | None:
         measured = node.inputs[0] if node.op == "Shape" else None
         if measured and not measured.is_static and (rows := _rows(measured, tables)):
             length = b.Shape(rows.ids, out_type=node.output.dtype)  # A gradient asks for this.
             return [b.concat([length, b.const(rows.table.sizes[1:], length.dtype)], 0)]
-        if node.op == "GatherV2" and (mesh := spread.get(_unclipped(node.inputs[1]))):
-            # The gradient of each id comes from its bag's, and those are fewer.
-            node.inputs[0] = _relayout(
-                b, node.inputs[0], Layout.replicated(mesh, node.inputs[0].rank)
-            )
-        elif rows := _pooled(node, tables):
-            spread[_segments(node)] = tables.mesh(rows.table)
+        if rows := _pooled(node, tables):
+            spread[_plain(_segments(node))] = tables.mesh(rows.table)
+            pooled_ids.add(rows.ids)
             return [_pool(b, node, tables, rows, _bag_count(node, users[node.output]))]
+        if node.op in SCATTERS and tables.handle(table := node.inputs[0]):
+            parts = gradients_by_bag(b, *node.inputs[1:])
+            fits = (p.ids in pooled_ids and p.bags.sizes[1:] == table.sizes[1:] for p in parts)
+            if parts and all(fits):
+                _update(b, node, tables, parts)
+                return []
         return None
 
-    prune(fold_constants(rewrite_nodes(graph, visit, regions=False)))
+    def gather_bags(b: Builder, node: Node) -> None:
+        """Any other gradient of each id comes from its bag's, and those are fewer."""
+        if node.op == "GatherV2" and (mesh := spread.get(_plain(node.inputs[1]))):
+            bags = node.inputs[0]
+            node.inputs[0] = _relayout(b, bags, Layout.replicated(mesh, bags.rank))
+
+    rewrite_nodes(graph, pool, regions=False)
+    prune(fold_constants(rewrite_nodes(graph, gather_bags, regions=False)))
 
 
 def _segments(node: Node) -> Value:
@@ -70,21 +91,24 @@ def _segments(node: Node) -> Value:
 
 
 def _pooled(node: Node, tables: Tables) -> _Rows | None:
-    """The rows that a node adds up, if they come from a table and their number is unknown."""
+    """The rows that a node adds up, if they come from a table and their bags vary in length."""
     if node.op not in (*SPARSE_SEGMENT_OPS, "SegmentSum", "UnsortedSegmentSum"):
         return None
     if node.output.dtype not in POOLED_DTYPES or _segments(node).rank != 1:
         return None
     if node.op in SPARSE_SEGMENT_OPS:
         return _gathered(node.inputs[0], node.inputs[1], tables)
-    return None if node.inputs[0].is_static else _rows(node.inputs[0], tables)
+    rows = _rows(node.inputs[0], tables)
+    # A plain gather into fixed segments is left alone, so that it can be routed.
+    return None if _segments(node).is_static and not (rows and rows.weights) else rows
 
 
 def _rows(value: Value, tables: Tables) -> _Rows | None:
     if product := maker(value, "Mul"):
         rows, weights = _rows(product.inputs[0], tables), product.inputs[1]
         # This is how `embedding_lookup_sparse` weights rows, and it has a weight for each id.
-        is_by_id = weights.shape == (None, *[1] * (value.rank - 1)) and maker(weights, "Reshape")
+        is_by_id = weights.shape == (value.sizes[0], *[1] * (value.rank - 1))
+        is_by_id = is_by_id and (weights.is_static or maker(weights, "Reshape") is not None)
         return rows._replace(weights=weights) if rows and is_by_id and not rows.weights else None
     gather = value.node
     return (
@@ -112,25 +136,28 @@ def _gathered(source: Value, indices: Value, tables: Tables) -> _Rows | None:
 
 
 def _pool(b: Builder, node: Node, tables: Tables, rows: _Rows, count: int | None) -> Value:
-    """If only a bound on their number is known, that many bags are made, and the rest cut off."""
     segments, is_sorted = _segments(node), node.op != "UnsortedSegmentSum"
     given = [] if node.op in SEGMENTS_OPERAND else [b.cast(node.inputs[-1], tf.int32)]
-    made = count or (None if given else most_bags(segments))
+    result = dataclasses.replace(node.output, shape=(count, *rows.table.sizes[1:]))
     if is_sorted:
         sizes = b.EnsureShape(segment_sizes(b, segments, *given), shape=tf.TensorShape([count]))
-        # Adding zero times the sizes keeps their checks in the graph.
-        zero = b.cast(b.Mul(b.Sum(sizes, 0), 0), tf.int32)
-        given = [b.AddV2(zero, made) if made else b.Size(sizes)]
+        given = [b.AddV2(zero_after(b, sizes), count) if count else b.Size(sizes)]
     ids = tables.ids_to_read(b, rows.table, rows.ids)
     operands = [rows.table, ids, rows.weights, b.cast(segments, tf.int32), given[0]]
-    result = dataclasses.replace(node.output, shape=(made, *rows.table.sizes[1:]))
     bags = tables.pool(b, POOL_SEGMENTS, operands, result, is_sorted=is_sorted)
-    if made != count:
-        bags = _relayout(b, bags, Layout.replicated(tables.mesh(rows.table), bags.rank))
-        bags = b.Slice(bags, [0] * bags.rank, b.Pack([b.Size(sizes), *bags.sizes[1:]]))
-    bags = averaged(b, node.op, bags, sizes) if is_sorted else bags
-    layout = _batch_layout([segments, rows.ids], bags, tables.mesh(rows.table))
-    return _relayout(b, bags, layout) if layout else bags
+    layout = _batch_layout([segments, rows.ids], tables.mesh(rows.table), bags.rank)
+    bags = _relayout(b, bags, layout) if layout else bags
+    return averaged(b, node.op, bags, sizes) if is_sorted else bags
+
+
+def _update(b: Builder, scatter: Node, tables: Tables, parts: Sequence[BagGradient]) -> None:
+    table, one = scatter.inputs[0], b.const(1, scatter.inputs[2].dtype)
+    checked = [tables.checked(b, table, part.ids) for part in parts]
+    for ids, part in zip(checked, parts):
+        segments = b.cast(part.segments, tf.int32)
+        kept = b.SelectV2(b.GreaterEqual(segments, 0), ids, -1) if part.drops else ids
+        attrs = {"T": one.dtype, "Tindices": ids.dtype, "subtracts": scatter.op.endswith("Sub")}
+        b.add(UPDATE_SEGMENTS, [table, kept, part.bags, part.weights or one, segments], attrs, [])
 
 
 def _bag_count(node: Node, users: Sequence[Node]) -> int | None:
@@ -139,24 +166,25 @@ def _bag_count(node: Node, users: Sequence[Node]) -> int | None:
     return next((v.sizes[0] for v in (node.output, *checks) if v.rank and v.sizes[0]), None)
 
 
-def _batch_layout(sources: list[Value], bags: Value, mesh: Mesh) -> Layout | None:
+def _batch_layout(sources: list[Value], mesh: Mesh, rank: int) -> Layout | None:
     """Bags lie as the rows of the nearest sharded input from which their ids are made."""
-    seen, queue = set(sources), collections.deque(sources if bags.sizes[0] else [])
+    seen, queue = set(sources), collections.deque(sources)
     while queue:
         node = (value := queue.popleft()).node
         layout = pinned_layout(node) if node and node.op in ANNOTATIONS else value.layout
         if layout and layout.mesh == mesh and any(layout.dims[:1]) and not value.is_handle:
-            return Layout.replicated(mesh, bags.rank).with_dim(0, layout.dims[0])
+            return Layout.replicated(mesh, rank).with_dim(0, layout.dims[0])
         sources = [each for each in (node.inputs if node else ()) if each not in seen]
         seen.update(sources)
         queue += sources
     return None
 
 
-def _unclipped(indices: Value) -> Value:
-    """The gradient of an unsorted sum takes the maximum of its segments and zero."""
-    clip = maker(indices, "Maximum")
-    return clip.inputs[0] if clip else indices
+def _plain(segments: Value) -> Value:
+    """The segments before a check was added, or before a gradient raised them to zero."""
+    while step := maker(segments, "Maximum", "AddV2"):
+        segments = step.inputs[0]
+    return segments
 
 
 def _relayout(b: Builder, value: Value, layout: Layout) -> Value:

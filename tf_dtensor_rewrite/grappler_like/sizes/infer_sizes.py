@@ -29,6 +29,11 @@ def infer_sizes(graph: Graph, symbols: Sequence[Symbol], guards: Guards) -> Grap
     return prune(_Rewriter(graph, guards, ()).rewrite(graph))
 
 
+def infer_own_sizes(graph: Graph) -> Graph:
+    """The same for a graph that computes the values of its symbols, and may assume nothing."""
+    return prune(_Rewriter(graph, Guards(may_assume=False), ()).rewrite(graph))
+
+
 def infer_sizes_of_parts(graph: Graph, whole: Node) -> Graph:
     """The same for the small graph that an op is decomposed into."""
     if not any(value.symbolic for value in (*whole.inputs, *whole.outputs)):

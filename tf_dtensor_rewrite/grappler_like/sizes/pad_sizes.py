@@ -18,7 +18,7 @@ from tf_dtensor_rewrite.grappler_like.sizes.facts import Facts, Guards
 from tf_dtensor_rewrite.grappler_like.sizes.infer_sizes import infer_sizes_of_parts
 from tf_dtensor_rewrite.grappler_like.sizes.padded_ops import PADDED_OPS, PaddedOp
 from tf_dtensor_rewrite.grappler_like.sizes.padding import Padding, require
-from tf_dtensor_rewrite.layouts.sizes import Size
+from tf_dtensor_rewrite.layouts.sizes import Size, static_shape
 from tf_dtensor_rewrite.rules import rule_for
 from tf_dtensor_rewrite.rules.rule import build
 
@@ -39,13 +39,15 @@ def pad_sizes(graph: Graph, capacities: Mapping[str, int], guards: Guards) -> Gr
     for param, value in zip(params, graph.params):
         param.shape = padding.shape(value) if value.symbolic else value.shape
     b.symbols = {old.symbol: new for old, new in zip(graph.params, params) if old.symbol}
-    results = _Padder(b, padding, guards, Analysis(graph, guards).facts).function(graph, params)
+    results = Padder(b, padding, guards, Analysis(graph, guards).facts).function(graph, params)
     require(all(map(padding.has_items_first, graph.results)), "a function that returns merged rows")
     return dataclasses.replace(graph, params=params, nodes=b.nodes, results=results)
 
 
 @dataclasses.dataclass
-class _Padder:
+class Padder:
+    """Builds ops on padded operands. It raises an UnsupportedError where that would be wrong."""
+
     b: Builder
     padding: Padding
     guards: Guards
@@ -56,23 +58,25 @@ class _Padder:
         padded = dict(zip(graph.params, operands))
         for node in graph.nodes:
             inputs = [padded[value] for value in node.inputs]
-            padded.update(zip(node.outputs, self._node(node, inputs), strict=True))
+            padded.update(zip(node.outputs, self.node(node, inputs), strict=True))
         return [padded[value] for value in graph.results]
 
-    def _node(self, node: Node, inputs: list[Value]) -> list[Value]:
+    def node(self, node: Node, inputs: list[Value]) -> list[Value]:
+        """Adds one padded op, and returns its padded results."""
         b = self.b.at(node)
         inner = [each for region in node.regions for each in region.walk()]
         if not any(v.symbolic for each in (node, *inner) for v in (*each.inputs, *each.outputs)):
             outputs = [dataclasses.replace(value) for value in node.outputs]
             return b.add(node.op, inputs, node.attrs, outputs, node.regions).outputs
         require(not node.regions, "a loop or a branch")
-        require(all(new.is_static or new.is_handle for new in inputs), node.op)
+        for new, old in zip(inputs, node.inputs):
+            require(new.is_handle or new.shape == static_shape(self.padding.shape(old)), node.op)
         if node.op in ANNOTATIONS:
             return b.add(node.op, inputs, node.attrs, [inputs[0].like()]).outputs
         op = PaddedOp(b, node, self.padding, self.guards, self.facts, inputs, dict(node.attrs))
         outputs = PADDED_OPS.get(node.op, self._by_rule)(op)
         for new, old in zip(outputs, node.outputs):
-            op.require(new.shape == self.padding.shape(old))
+            op.require(new.shape == static_shape(self.padding.shape(old)))
         return outputs
 
     def _by_rule(self, op: PaddedOp) -> list[Value]:

@@ -15,7 +15,8 @@ from tf_dtensor_rewrite.graph.ops import COMPILED
 from tf_dtensor_rewrite.graph.selection import GRADIENT, known_entries, select
 from tf_dtensor_rewrite.grappler_like.sizes.facts import Facts, Guards
 from tf_dtensor_rewrite.grappler_like.sizes.padding import Padding, require
-from tf_dtensor_rewrite.layouts.sizes import Size
+from tf_dtensor_rewrite.layouts import Shape
+from tf_dtensor_rewrite.layouts.sizes import Size, quotient
 
 
 @dataclasses.dataclass
@@ -44,10 +45,16 @@ class PaddedOp:
         self.inputs[index] = self.padding.masked(self.b, self.inputs[index], value, fill, along)
 
     def replace(self, index: int, numbers: Any) -> None:
-        self.inputs[index] = self.b.const(numbers, self.inputs[index].dtype)
+        b, dtype = self.b, self.inputs[index].dtype
+        if isinstance(numbers, Size):
+            self.inputs[index] = b.cast(b.size(numbers), dtype)
+        elif isinstance(numbers, Sequence) and any(isinstance(n, Size) for n in numbers):
+            self.inputs[index] = b.cast(b.Pack(list(map(b.size, numbers))), dtype)
+        else:
+            self.inputs[index] = b.const(numbers, dtype)
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         """That of the padded result."""
         return self.padding.shape(self.node.output)
 
@@ -99,7 +106,9 @@ def _scatter(op: PaddedOp) -> list[Value]:
 def _tile(op: PaddedOp) -> list[Value]:
     pairs = list(zip(op.node.inputs[0].dims, op.node.output.dims))
     op.require(all(old in (1, new) or not isinstance(new, Size) for old, new in pairs))
-    op.replace(1, [new // old for new, old in zip(op.shape, op.inputs[0].sizes)])
+    multiples = list(map(quotient, op.shape, op.padding.shape(op.node.inputs[0])))
+    op.require(None not in multiples)
+    op.replace(1, multiples)
     return op.emit()
 
 
@@ -117,7 +126,8 @@ def _slice(op: PaddedOp) -> list[Value]:
     op.require(begin.const is not None)
     for dim, (size, start, count) in enumerate(zip(x.dims, begin.tolist(), counts)):
         op.require(op.guards.ordered(start + count, size))
-        if (end := start + op.shape[dim]) > op.inputs[0].sizes[dim]:
+        end, length = start + op.shape[dim], op.padding.shape(x)[dim]
+        if end != length and end > length:
             op.inputs[0] = resize(op.b, op.inputs[0], dim, end)
     op.replace(2, op.shape)
     return op.emit()

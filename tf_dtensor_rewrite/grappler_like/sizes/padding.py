@@ -28,10 +28,10 @@ class Padding:
     """The padded sizes of one graph.
 
     Args:
-        capacities: What each symbol is padded to, by name.
+        capacities: What each symbol is padded to, by name: a number, or a Size.
     """
 
-    def __init__(self, capacities: Mapping[str, int]) -> None:
+    def __init__(self, capacities: Mapping[str, Any]) -> None:
         self._capacities = capacities
         self._parts: dict[Size, Shape] = {}
 
@@ -41,7 +41,7 @@ class Padding:
         require(value.shape is not None and is_known, "an op whose shape depends on data")
         return tuple(math.prod(map(self._padded, self.parts(size))) for size in value.dims)
 
-    def _padded(self, part: int | Size) -> int:
+    def _padded(self, part: int | Size) -> int | Size:
         grows = not isinstance(part, Size) or all(n > 0 for symbols, n in part.terms if symbols)
         require(grows, f"an op with a dimension of size {part}")
         return evaluate(part, self._capacities)
@@ -82,7 +82,7 @@ class Padding:
         for dim in (dim for dim in dims if isinstance(value.dims[dim], Size)):
             parts = self.parts(value.dims[dim])
             tests = [
-                b.Less(b.iota(self._padded(part), place, len(parts)), b.size(part))
+                b.Less(b.iota(b.size(self._padded(part)), place, len(parts)), b.size(part))
                 for place, part in enumerate(parts)
             ]
             shape = [size if d == dim else 1 for d, size in enumerate(padded.sizes)]
