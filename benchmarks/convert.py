@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 MODELS = {"small": (4, 256), "deep": (400, 64), "heavy": (16, 4096)}
@@ -24,8 +23,7 @@ import sys, tensorflow as tf
 path, layers, width = sys.argv[1], *map(int, sys.argv[2:])
 model = tf.Module()
 model.kernels = [
-    tf.Variable(tf.random.normal([width, width]), name=f"{i}/{('up', 'down')[i % 2]}/kernel")
-    for i in range(layers)
+    tf.Variable(tf.random.normal([width, width]), name=f"{i}/kernel") for i in range(layers)
 ]
 @tf.function(input_signature=[tf.TensorSpec([None, width])])
 def serve(x):
@@ -52,7 +50,7 @@ model.signatures["serving_default"](x)
 called = time.perf_counter()
 print(f"{label:>15} loads in {loaded - start:5.2f} s, and first runs in {called - loaded:5.2f} s")
 """
-_FLAGS = Path(__file__).parents[1] / "configs" / "megatron.flags"
+_FLAGS = ("--mesh=model=4", "--tensor=model", "--quiet")
 _MIB = 1 << 20
 
 
@@ -86,8 +84,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             run("-c", _SAVE, f"{scratch}/in", layers, width)
             plain = run("-c", _COPY, f"{scratch}/in", f"{scratch}/copy")
-            paths = (f"--input={scratch}/in", f"--output={scratch}/out", f"--flagfile={_FLAGS}")
-            ours = run("-m", "tf_dtensor_rewrite", *paths, "--quiet")
+            paths = (f"--input={scratch}/in", f"--output={scratch}/out")
+            ours = run("-m", "tf_dtensor_rewrite", *paths, *_FLAGS)
             extra, theirs = ((each.peak_bytes - alone.peak_bytes) / _MIB for each in (ours, plain))
             print(
                 f"{name:6}{layers:4} layers, {size:6,.0f} MiB: "

@@ -8,7 +8,7 @@ from tests.cli.models import Mlp, assert_same, normal, op_types, pieces, save, s
 CONFIGS = Path(__file__).parents[2] / "configs"
 PIECES = {
     "data_parallel": {(0, (6, 10)), (0, (10, 3))},
-    "fsdp": {(3, (2, 10)), (3, (3, 3))},
+    "fsdp": {(3, (6, 3)), (3, (3, 3))},
     "megatron": {(3, (6, 3)), (3, (3, 3))},
     "two_meshes": {(0, (6, 5)), (1, (6, 5)), (2, (5, 3)), (3, (5, 3)), (2, (3,))},
 }

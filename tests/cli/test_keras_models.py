@@ -32,9 +32,7 @@ def transformer():
 def test_a_transformer_matches_with_one_all_reduce_a_layer(tmp_path, convert):
     keras.utils.set_random_seed(0)
     transformer().export(tmp_path / "in", verbose=False)
-    layouts = [".*embeddings=model,", ".*up/kernel=,model", ".*down/kernel=model,"]
-    layouts += [".*(query|key|value)/kernel=,model,", ".*attention_output/kernel=model,,"]
-    out = convert(tmp_path / "in", "--mesh=model=4", *(f"--layout={each}" for each in layouts))
+    out = convert(tmp_path / "in", "--mesh=model=4", "--tensor=model")
     assert "Collectives: 5\n" in convert.printed.out and "Fallbacks: none" in convert.printed.out
     in_clean_process(COMPARE, tmp_path / "in", out, devices=4)
 

@@ -13,7 +13,7 @@ from tf_dtensor_rewrite.search import Hardware, search
 from tf_dtensor_rewrite.search.plan import flag_file
 
 AUTO = "auto"
-FLAGS = ("flops", "flops_per_byte", "bandwidth", "latency", "save_layouts")
+FLAGS = ("flops", "flops_per_byte", "bandwidth", "latency")
 
 _LARGE_CONSTANT = 4096
 """The items from which a constant is taken for a frozen weight, and may be sharded."""
@@ -40,9 +40,8 @@ class Search:
             if given:
                 raise ValueError(f"--{next(iter(given))} is for the search. Add --layout=auto.")
             return None
-        is_saved = given.pop("save_layouts", None) is not None
         figures = {name: _figures(name, text) for name, text in given.items()}
-        return Search(Hardware(**figures), is_saved)
+        return Search(Hardware(**figures), is_saved=bool(options.save_layouts))
 
     def choose_layouts(
         self,

@@ -10,6 +10,7 @@ from tf_dtensor_rewrite.cli import auto, meshes, unknown_sizes
 from tf_dtensor_rewrite.cli.boundary import with_whole_tensors
 from tf_dtensor_rewrite.cli.matching import check_sizes_are_known, pinning_advice
 from tf_dtensor_rewrite.cli.model import Converted, Entry, Source
+from tf_dtensor_rewrite.cli.parallel import Parallel
 from tf_dtensor_rewrite.collectives.groups import FIRST_SHARED_KEY, Instance, Instances
 from tf_dtensor_rewrite.collectives.raw_ops import RawOpsBackend
 from tf_dtensor_rewrite.config import Config
@@ -29,6 +30,7 @@ def plan(
     config: Config,
     *,
     replicate: bool,
+    parallel: Parallel,
     search: auto.Search | None,
 ) -> dict[Entry, Program]:
     """Partitions each entry, and gives its sources the layouts that they still lack.
@@ -36,9 +38,11 @@ def plan(
     Args:
         given: The meshes of the flags. The first is the default.
         replicate: Whether a variable without a layout is replicated, or left as it is.
-        search: How to search for the layouts that neither flags nor annotations give.
+        parallel: What the axes are for. It shards what neither --layout nor an annotation places.
+        search: How to search for the layouts that are still open after that.
     """
-    frozen = auto.open_constants(entries, given[0]) if search and len(given) == 1 else set()
+    chooses = (search or parallel.shards_weights) and len(given) == 1
+    frozen = auto.open_constants(entries, given[0]) if chooses else set()
     graphs = {}
     for entry in entries:
         with progress.step(f"Simplifying {entry.name}"):
@@ -55,6 +59,8 @@ def plan(
 
     for entry, graph in graphs.items():
         meshes.adopt_annotations(graph, sources[entry])
+    with progress.step("Laying out the weights"):
+        parallel.choose_layouts(graphs, default, frozen)
 
     def planned(entry: Entry) -> Program:
         if search:

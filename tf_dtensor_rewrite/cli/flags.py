@@ -7,7 +7,7 @@ from typing import Any
 
 from absl import flags
 
-from tf_dtensor_rewrite.cli import auto, flag_file
+from tf_dtensor_rewrite.cli import auto, flag_file, parallel
 from tf_dtensor_rewrite.cli.location import Location
 from tf_dtensor_rewrite.config import Config
 
@@ -18,18 +18,20 @@ Shards a SavedModel or a GraphDef over devices. Stock TensorFlow runs the result
 
 Example:
   tf-dtensor-rewrite --input=saved_model/ --output=sharded/ --mesh=data=2,model=4 \\
-      --layout='.*up/kernel=,model' --layout='.*down/kernel=model,' --report=plan.html --verify
+      --batch_axis=data --tensor=model --report=plan.html --verify
 
   --input=PATH          A SavedModel's directory, or a GraphDef in binary or text.
   --output=PATH         Where the result goes. Only --overwrite replaces a model there.
   --mesh=AXES           As data=2,model=4, or in full NAME:AXES@GPU:0-3. Repeats.
+  --tensor=AXES --fsdp=AXES --expert=AXES --batch_axis=AXES
+                        What each axis is for. The layouts then follow from the model's graph.
   --layout=REGEX=SPECS  For the variables and inputs whose whole name matches. Commas separate
                         dimensions, an empty entry is unsharded, + joins axes, ... is the rest,
-                        and @NAME picks the mesh. Repeats. --layout=auto searches.
+                        and @NAME picks the mesh. Repeats, and overrides. --layout=auto searches.
   --memory_limit=16GiB  The most that a device may hold.
   --flops=1e14 --flops_per_byte=150 --bandwidth=data=12G,model=200G --latency=1e-5
                         The hardware that --layout=auto plans for.
-  --save_layouts=FILE   Writes the layouts that it found as a flag file.
+  --save_layouts=FILE   Writes the chosen layouts as a flag file.
   --input_shape=NAME=8,128  Pins an input's unknown sizes. Repeats.
   --signatures=A,B      The signatures of a SavedModel to keep. By default, all.
   --outputs=Y,Z         The tensors and ops of a GraphDef that will be fetched.
@@ -45,8 +47,8 @@ Example:
 
 _Define = Callable[..., Any]
 _FLAGS: list[tuple[_Define, Any, str]] = [
-    (flags.DEFINE_string, None, "input output report dump_dir memory_limit"),
-    (flags.DEFINE_string, None, " ".join(auto.FLAGS)),
+    (flags.DEFINE_string, None, "input output report dump_dir save_layouts memory_limit"),
+    (flags.DEFINE_string, None, " ".join(auto.FLAGS + parallel.FLAGS)),
     (flags.DEFINE_multi_string, [], "mesh layout input_shape verify_inputs"),
     (flags.DEFINE_list, [], "signatures outputs passes"),
     (flags.DEFINE_bool, False, "overwrite verify quiet debug help"),

@@ -19,6 +19,7 @@ from tf_dtensor_rewrite.cli import (
     destination,
     flags,
     matching,
+    parallel,
     serving,
     staging,
     syntax,
@@ -90,8 +91,14 @@ def _execute(options: Any) -> None:
 
     programs = {}
     if not options.passes:
-        how: dict[str, Any] = {"replicate": source.is_dir(), "search": search}
-        programs = convert.plan(model.entries, meshes, config, **how)
+        programs = convert.plan(
+            model.entries,
+            meshes,
+            config,
+            replicate=source.is_dir(),
+            parallel=parallel.Parallel.of(options),
+            search=search,
+        )
     notes = [f"== {entry.name}\n{program}\n" for entry, program in programs.items()]
     if options.output:
         with staged(targets["--output"]) as path:
@@ -124,8 +131,10 @@ def _paths(options: Any) -> tuple[Location, dict[str, Location]]:
     only_plans = (options.report or options.save_layouts) and not options.verify
     if not options.input or not (options.output or only_plans):
         raise ValueError(f"--{'output' if options.input else 'input'} is missing. See --help.")
-    if options.passes and (options.report or AUTO in options.layout):
-        raise ValueError("--report and --layout=auto need a whole conversion. Leave out --passes.")
+    whole = [name for name in ("report", "save_layouts", *parallel.FLAGS) if options[name].value]
+    whole += ["layout=auto"] if AUTO in options.layout else []
+    if options.passes and whole:
+        raise ValueError(f"--{whole[0]} needs a whole conversion. Leave out --passes.")
     source = Location.of(options.input)
     if not source.exists():
         raise ValueError(f"--input={source} does not exist.")
