@@ -341,6 +341,23 @@ def all_write_one_ordinary_checkpoint(folder):
 
 
 @check
+def all_write_one_saved_model_that_a_default_session_serves(folder):
+    value, module = T((7, 3)).array(), tf.Module()
+    module.table, module.bias = dr.Variable(value, layout("x-", dr.Mesh(X4))), tf.Variable(1.0)
+    module.look_up = tf.function(
+        lambda ids: tf.gather(module.table, ids) + module.bias,
+        input_signature=[tf.TensorSpec([None], tf.int32)],
+    )
+    path = folder / f"served by {len(devices.cluster_hosts())}"
+    tf.saved_model.save(module, str(path), module.look_up)
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        loaded = tf.compat.v1.saved_model.load(session, ["serve"], str(path))
+        call = loaded.signature_def["serving_default"]
+        rows = session.run(call.outputs["output_0"].name, {call.inputs["ids"].name: [6, 0, 3]})
+    np.testing.assert_array_equal(rows, value[[6, 0, 3]] + 1)
+
+
+@check
 def lookups_are_exact_under_skew_and_refuse_a_bad_id(folder):
     mesh, rows = dr.Mesh(X4), 100_001
     table = T((rows, 16), "x-", variable=True)

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.oracle import T, assert_holds, compare, grad, kinds, layout
+from tests.pages import before_and_after, mirrored_strategy, run_program
 from tf_dtensor_rewrite.collectives import xla
 
 pytestmark = pytest.mark.tpu
@@ -67,6 +68,15 @@ def test_the_example_resumes_under_another_parallelism_with_the_unsharded_losses
     want = list(map(tf.function(example["Model"]().train_step), batches))
     np.testing.assert_allclose(losses, want, rtol=1e-4)
     assert losses[-1] < losses[0] / 2
+
+
+def test_a_move_from_a_tpu_strategy_keeps_the_losses(tpu, strategy, tmp_path):
+    before, after = before_and_after("A TPUStrategy loop")
+    on_cpus = mirrored_strategy([f"CPU:{index}" for index in range(8)])
+    want = run_program(before, tmp_path / "before.py", strategy=on_cpus)["losses"]
+    got = run_program(after, tmp_path / "after.py", strategy=strategy)["losses"]
+    np.testing.assert_allclose(got, want, rtol=1e-5)
+    assert any("all_reduce" in module for module in tpu.modules)
 
 
 def test_wrong_groups_are_noticed(tpu, mesh, monkeypatch):
