@@ -92,3 +92,22 @@ def test_tf_keras_under_mixed_precision_restores_late_and_has_sharded_slots(rows
     optimizer = tf_keras.optimizers.Adam()
     optimizer.build([restored.kernel])
     assert [slot.layout for slot in optimizer.variables[1:]] == [rows, rows]
+
+
+def test_tf_keras_builds_a_model_without_reading_its_weights():
+    """They have no values on an abstract mesh, and in a cluster others hold most of them."""
+    tf_keras = pytest.importorskip("tf_keras")
+    rows = layout("x-", dr.Mesh.abstract({"x": 4}))
+    with by_row(rows):
+        model = tf_keras.Sequential([tf_keras.layers.Embedding(8, 4), tf_keras.layers.Dense(3)])
+    assert model.output_shape == (None, None, 3)
+    assert [weight.layout for weight in model.weights[:2]] == [rows, rows]
+
+
+def test_a_plain_function_that_is_named_like_a_graph_of_tf_keras_reads_the_value(rows):
+    w = dr.Variable(VALUE, rows)
+
+    def build_graph():
+        return w + 0
+
+    np.testing.assert_array_equal(tf.function(build_graph)(), VALUE)
