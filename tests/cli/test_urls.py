@@ -167,6 +167,22 @@ def test_a_flag_file_may_be_a_pipe():
         assert flags.parse([f"--flagfile=/dev/fd/{reader}"]).mesh == ["a=2"]
 
 
+def test_a_path_through_a_link_leads_where_the_guards_look(tmp_path):
+    fill(Location.of(tmp_path), {"file": b"beside the link", "far/file": b"far", "far/in/a": b""})
+    (tmp_path / "link").symlink_to(tmp_path / "far" / "in")
+    assert Location.of(tmp_path / "link/../file").read_bytes() == b"far"
+
+
+def test_a_failure_to_clean_up_does_not_hide_the_cause(bucket, monkeypatch):
+    def down(*_):
+        raise tf.errors.UnavailableError(None, None, "The store is down.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tf.io.gfile, "rmtree", down)
+        with pytest.raises(ValueError, match="the cause"), staged(bucket / "out", overwrite=False):
+            raise ValueError("the cause")
+
+
 def test_removing_a_directory_does_not_follow_its_links(tmp_path):
     fill(Location.of(tmp_path), {"mine/notes": b"mine", "scratch/file": b""})
     (tmp_path / "scratch" / "link").symlink_to(tmp_path / "mine")

@@ -69,6 +69,8 @@ def test_a_model_that_refuses_its_inputs_is_not_called_verified(parser, refusal,
     assert "--verify_inputs=FILE" in refusal(parser, *flags, "--verify")
     records = write_records(tmp_path / "a", [b""])
     assert "Feature: x" in refusal(parser, *flags, f"--verify_inputs={records}")
+    message = refusal(parser, *MEGATRON[:1], "--signatures=number", f"--verify_inputs={records}")
+    assert "number does not run on these inputs" in message
 
 
 def test_a_difference_on_the_given_inputs_is_found(refusal, tmp_path):
@@ -79,6 +81,20 @@ def test_a_difference_on_the_given_inputs_is_found(refusal, tmp_path):
     arrays = write_arrays(tmp_path / "a.npz", x=np.full(4, 200))
     flags = ("--mesh=a=2", f"--verify_inputs={arrays}")
     assert "differs" in refusal(save(model, tmp_path / "in"), *flags)
+
+
+def test_a_graph_def_is_initialised_before_it_gets_the_inputs(convert, tmp_path):
+    with tf.Graph().as_default() as graph:
+        w = tf.Variable(np.eye(6, dtype="f"), name="w")
+        examples = tf.compat.v1.placeholder(tf.string, [None], "examples")
+        features = tf.io.parse_example(examples, {"x": tf.io.FixedLenFeature([6], tf.float32)})
+        tf.matmul(features["x"], w, name="y")
+        tf.group(w.initializer, name="init")
+    (source := tmp_path / "in.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    records = write_records(tmp_path / "a", map(example, range(3)))
+    flags = ("--outputs=y,init", "--mesh=a=2", "--fsdp=a", f"--verify_inputs={records}")
+    convert(source, *flags, name="out.pb")
+    assert f"1 of y, on {records}" in convert.printed.out
 
 
 def test_a_file_of_inputs_is_never_replaced(mlp, refusal, tmp_path):

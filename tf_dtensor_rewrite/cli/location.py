@@ -36,11 +36,16 @@ class Location:
         text = os.fspath(text)
         match = _SCHEME.match(text)
         if match is None:
-            return Location("", Path(text).expanduser())
+            return Location._local(Path(text).expanduser())
         rest = text[match.end() :]
         if match[0] == "file://":  # TensorFlow ignores the host, and so must the guards on outputs.
-            return Location("", Path("/", rest.partition("/")[2]))
+            return Location._local(Path("/", rest.partition("/")[2]))
         return Location(match[0], PurePosixPath(rest))
+
+    @staticmethod
+    def _local(path: Path) -> Location:
+        """gfile would cancel `link/..`, where the operating system follows the link."""
+        return Location("", path.resolve() if ".." in path.parts else path)
 
     def __str__(self) -> str:
         return f"{self.scheme}{self.path}"

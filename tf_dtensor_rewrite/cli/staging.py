@@ -44,7 +44,8 @@ def staged(path: Location, *, overwrite: bool) -> Iterator[Location]:
         else:
             new.rename(path)
     finally:
-        scratch.remove()
+        with contextlib.suppress(OSError):  # It would hide an error that says more.
+            scratch.remove()
 
 
 def _replace_directory(path: Path, new: Path, aside: Path) -> None:

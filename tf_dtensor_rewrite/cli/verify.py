@@ -76,23 +76,32 @@ def _cases(entries: Sequence[Entry], samples: Sequence[Sample], run: Runner) -> 
     A file may suit a signature by its types alone, as examples suit one that takes plain text. So
     one signature may refuse a file, as long as another takes it.
     """
-    cases = [_call(run, sample.entry, sample.inputs, sample.file) for sample in samples]
-    fed = set()
-    for file in dict.fromkeys(sample.file for sample in samples):
-        own = [case for case in cases if case.file == file]
-        refused = [case for case in own if case.expected is None]
-        takers = {case.entry for case in own} - {case.entry for case in refused}
-        if not takers:
-            raise ValueError(
-                f"--verify_inputs={file}: the original {refused[0].entry.name} does not run on "
-                f"these inputs ({refused[0].refusal})."
-            )
-        fed |= takers
+    cases: list[_Case] = []
+    taken: set[Location | None] = set()
     rng = np.random.default_rng(0)
-    for entry in entries:
-        if entry not in fed:
-            cases += _random_cases(entry, run, rng)
+    for entry in entries:  # In their order, since an initialiser must come first.
+        own = [_call(run, entry, each.inputs, each.file) for each in samples if each.entry is entry]
+        refused = [case for case in own if case.expected is None]
+        files = {case.file for case in own} - {case.file for case in refused}
+        cases += own
+        taken |= files
+        try:
+            cases += [] if files else _random_cases(entry, run, rng)
+        except ValueError:
+            if refused:
+                raise _refusal_of_file(refused[0]) from None
+            raise
+    for case in cases:
+        if case.file and case.file not in taken and case.expected is None:
+            raise _refusal_of_file(case)
     return cases
+
+
+def _refusal_of_file(case: _Case) -> ValueError:
+    return ValueError(
+        f"--verify_inputs={case.file}: the original {case.entry.name} does not run on these "
+        f"inputs ({case.refusal})."
+    )
 
 
 def _call(run: Runner, entry: Entry, inputs: Inputs, file: Location | None = None) -> _Case:
