@@ -26,6 +26,10 @@ from tf_dtensor_rewrite.targets.traits import traits_of
 SORTING_BYTES, _SORTING_BYTES_AN_ID = 1 << 14, 64
 """What a dispatch counts in addition to its messages, for the forty small ops that it takes."""
 
+_MEMORY_SPEEDUP = 10
+"""How much faster than over a network bytes pass between the CPUs of one process. Sorting is no
+faster there, so it counts as that many more bytes."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Route:
@@ -56,6 +60,7 @@ class Route:
         if not self.is_routed:
             return 0
         sorting = SORTING_BYTES + _SORTING_BYTES_AN_ID * self.ids
+        sorting *= _MEMORY_SPEEDUP if self.owners.mesh.shares_memory else 1
         return round_bytes(self.owners, self.ids, self.row_bytes) + sorting
 
 
