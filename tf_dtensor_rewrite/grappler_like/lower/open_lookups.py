@@ -125,26 +125,30 @@ def _pool(b: Builder, node: Node) -> Value:
 
 def _pool_masked_rows(b: Builder, node: Node) -> Value:
     table, ids, weights = node.inputs[:3]
-    rows = _masked_rows(b, table, ids, weights)
+    rows = _rows(b, table, ids, weights, skips=True)
     if node.op == POOL_ROWS:
         return b.Sum(rows, ids.rank - 1)
     return b.UnsortedSegmentSum(rows, *node.inputs[3:])
 
 
 def _pool_unrolled(b: Builder, node: Node) -> Value:
-    table, ids, weights = node.inputs
+    """Masking takes as long as the rest, so it is left out where every id is in the table."""
+    (table, ids, weights), skips = node.inputs, node.attrs["skips"]
     split = functools.partial(b.Unpack, num=ids.sizes[-1], axis=ids.rank - 1)
     factors = split(weights) if weights.rank else itertools.repeat(weights)
-    return b.AddN([_masked_rows(b, table, *each) for each in zip(split(ids), factors)])
+    return b.AddN([_rows(b, table, *each, skips=skips) for each in zip(split(ids), factors)])
 
 
-def _masked_rows(b: Builder, table: Value, ids: Value, weights: Value) -> Value:
-    """A weighted row for each id, and zeros for one outside the table."""
-    hit = _is_within(b, ids, table.sizes[0])
-    rows = b.GatherV2(table, b.SelectV2(hit, ids, 0), 0)
+def _rows(b: Builder, table: Value, ids: Value, weights: Value, *, skips: bool) -> Value:
+    """A weighted row for each id. If it `skips`, one outside the table gives zeros."""
+    hit = _is_within(b, ids, table.sizes[0]) if skips else None
+    rows = b.GatherV2(table, b.SelectV2(hit, ids, 0) if hit else ids, 0)
+    rows = b.Mul(rows, weights) if weights.rank else rows
+    if hit is None:
+        return rows
     for _ in table.sizes[1:]:
         hit = b.ExpandDims(hit, -1)
-    return b.SelectV2(hit, b.Mul(rows, weights) if weights.rank else rows, 0)
+    return b.SelectV2(hit, rows, 0)
 
 
 def _places(b: Builder, ids: Value, table: Value) -> Value:
