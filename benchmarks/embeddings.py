@@ -1,23 +1,32 @@
-"""Times a recommender's tables in two processes of one core each, beside Mirrored.
+"""Times a recommender's tables in two processes of one core each, beside Mirrored and TorchRec.
 
     python -m benchmarks.embeddings [--engines rows,searched,mirrored] [--rows 100000]
+        [--torchrec_python PYTHON]
 
 The model has 26 tables with rows of 32 floats, and a linear layer on the tanh of their bags. Each
 example has a bag of 10 uniformly random ids for each table. Each process has 1,024 examples, which
 change from step to step, and trains by SGD. Exits with 1 if the losses differ. Needs Linux.
+
+TorchRec takes part if an interpreter is named that has it:
+
+    python -m venv ../torchrec && cd ../torchrec
+    bin/pip install torch==2.13.0 fbgemm-gpu-cpu==1.8.0
+    bin/pip install numpy pyre-extensions tensordict torchmetrics==1.0.3 tqdm
+    bin/pip install --no-deps torchrec==1.8.0
 """
 
 import argparse
 import json
 import math
 import os
+import shutil
 import statistics
 import sys
 import tempfile
 import time
 
 from benchmarks.cluster import LOSS_TOLERANCE, some_of
-from tests.cluster.launch import launch
+from tests.cluster.launch import logs_of_workers
 
 TABLES, WIDTH, BAG, EXAMPLES, PROCESSES = 26, 32, 10, 1024, 2
 RATE, BATCHES, CHECKED_STEPS = 0.01, 4, 6
@@ -104,31 +113,51 @@ def ours(rows, task, engine):
     return step, batches, facts
 
 
-def work(engine, rows, steps):
+def torchrec(rows, task, folder):
+    from benchmarks.embeddings_torchrec import engine
+
+    return engine(initial_weights(rows), own_batches(rows, task), RATE, task, PROCESSES, folder)
+
+
+def work(flags):
     """One process's part."""
+    if flags.work == "torchrec" and flags.torchrec_python:
+        os.execvp(flags.torchrec_python, [flags.torchrec_python, *arguments("torchrec", flags)])
     task = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
-    # TensorFlow sizes its thread pools by the cores that it finds when it is imported.
+    # The frameworks size their thread pools by the cores that they find when they are imported.
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[task]])
-    step, batches, facts = (
-        mirrored(rows, task) if engine == "mirrored" else ours(rows, task, engine)
-    )
-    losses, seconds = [], []
-    for number in range(CHECKED_STEPS + steps):
-        start = time.perf_counter()
+    if flags.work == "torchrec":
+        step, batches, facts = torchrec(flags.rows, task, flags.folder)
+    elif flags.work == "mirrored":
+        step, batches, facts = mirrored(flags.rows, task)
+    else:
+        step, batches, facts = ours(flags.rows, task, flags.work)
+    losses, seconds, busy = [], [], []
+    for number in range(CHECKED_STEPS + flags.steps):
+        start, start_busy = time.perf_counter(), time.process_time()
         losses.append(float(step(*batches[number % BATCHES])))
         seconds.append(time.perf_counter() - start)
-    ms = 1e3 * statistics.median(seconds[CHECKED_STEPS:])
-    print("ROW", json.dumps(facts | {"ms": ms, "losses": losses[:CHECKED_STEPS]}))
+        busy.append(time.process_time() - start_busy)
+    ms, busy_ms = (1e3 * statistics.median(each[CHECKED_STEPS:]) for each in (seconds, busy))
+    print("ROW", json.dumps(facts | {"ms": ms, "busy": busy_ms, "losses": losses[:CHECKED_STEPS]}))
+
+
+def arguments(engine, flags):
+    options = {"work": engine, "rows": flags.rows, "steps": flags.steps, "folder": flags.folder}
+    return ["-m", "benchmarks.embeddings", *(f"--{name}={x}" for name, x in options.items())]
 
 
 def measure(engine, flags):
-    options = [f"--rows={flags.rows}", f"--steps={flags.steps}", f"--work={engine}"]
-    with tempfile.TemporaryDirectory() as logs:
-        results = launch(["-m", "benchmarks.embeddings", *options], {"worker": PROCESSES}, logs)
-    for code, log in results:
-        if code != 0:
-            sys.exit(log)
-    return next(json.loads(line[4:]) for line in results[0][1].splitlines() if line[:4] == "ROW ")
+    other_python = [f"--torchrec_python={flags.torchrec_python}"] if engine == "torchrec" else []
+    with tempfile.TemporaryDirectory() as flags.folder:
+        log, *_ = logs_of_workers([*arguments(engine, flags), *other_python], PROCESSES)
+    return next(json.loads(line[4:]) for line in log.splitlines() if line[:4] == "ROW ")
+
+
+def interpreter(name):
+    if (path := shutil.which(name)) is None:
+        raise argparse.ArgumentTypeError(f"{name!r} is no program that can be run")
+    return os.path.abspath(path)  # The processes start in the project's folder.
 
 
 def main():
@@ -136,22 +165,26 @@ def main():
     parser.add_argument("--engines", **some_of(ENGINES))
     parser.add_argument("--rows", type=int, default=100_000, help="of each table")
     parser.add_argument("--steps", type=int, default=20, help="that are timed")
+    parser.add_argument("--torchrec_python", type=interpreter, help="adds TorchRec, run by this")
     parser.add_argument("--work", help=argparse.SUPPRESS)
+    parser.add_argument("--folder", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.work:
-        return work(flags.work, flags.rows, flags.steps)
-    records = {engine: measure(engine, flags) for engine in flags.engines}
-    print("| Engine | ms a step | Share of the tables held | Planned MiB received | Layouts |")
-    print("|---" * 5 + "|")
+        return work(flags)
+    engines = [*flags.engines, *(["torchrec"] if flags.torchrec_python else [])]
+    records = {engine: measure(engine, flags) for engine in engines}
+    print("| Engine | ms a step | Processor ms | Share of tables held | Planned MiB | Layouts |")
+    print("|---" * 6 + "|")
     for engine, record in records.items():
         received = f"{record['bytes'] / 2**20:.1f}" if "bytes" in record else ""
         cells = (
             f"{record['ms']:.1f}",
+            f"{record['busy']:.1f}",
             f"{record['held']:.2f}",
             received,
             *record.get("layouts", [""]),
         )
-        print(f"| {ENGINES[engine]} |", " | ".join(cells), "|")
+        print(f"| {ENGINES.get(engine, 'TorchRec')} |", " | ".join(cells), "|")
     first, *others = (record["losses"] for record in records.values())
     pairs = [pair for losses in others for pair in zip(first, losses)]
     if not all(math.isclose(*pair, rel_tol=LOSS_TOLERANCE) for pair in pairs):
