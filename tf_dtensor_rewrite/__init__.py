@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from tf_dtensor_rewrite import grappler_like
+from tf_dtensor_rewrite import collectives, grappler_like
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.errors import LayoutError, MemoryLimitError, MeshError, UnsupportedError
 from tf_dtensor_rewrite.layouts import Layout, Mesh, configure_cpu_devices
@@ -14,6 +14,7 @@ from tf_dtensor_rewrite.runtime.cluster.parts import from_local
 from tf_dtensor_rewrite.runtime.dataset import distribute_dataset, distribute_datasets_from_function
 from tf_dtensor_rewrite.runtime.function import Function, function
 from tf_dtensor_rewrite.runtime.initialize import any_process, initialize
+from tf_dtensor_rewrite.runtime.per_device import per_device
 from tf_dtensor_rewrite.runtime.resharding import copy_to_mesh, relayout, shard
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor, TensorSpec
 from tf_dtensor_rewrite.runtime.variable import Variable
@@ -41,6 +42,7 @@ __all__ = [
     "auto_layouts",
     "auto_plan",
     "check",
+    "collectives",
     "configure_cpu_devices",
     "copy_to_mesh",
     "distribute_dataset",
@@ -49,6 +51,7 @@ __all__ = [
     "function",
     "grappler_like",
     "initialize",
+    "per_device",
     "register_rule",
     "relayout",
     "shard",

@@ -146,13 +146,13 @@ def in_strategy_scope() -> bool:
     return bool(ops.get_default_graph()._distribution_strategy_stack)
 
 
-def keep_traces_apart(is_special: Callable[[], bool]) -> None:
-    """Makes every tf.function keep separate traces for the calls in which `is_special()` holds."""
+def keep_traces_apart(situation: Callable[[], object]) -> None:
+    """Makes every tf.function keep separate traces for each true value of `situation()`."""
     usual = function_context.make_function_context
 
     def make_function_context(scope_type: Any = None) -> Any:
-        found = usual(scope_type)
-        return found._replace(context=(found.context, is_special)) if is_special() else found
+        found, key = usual(scope_type), situation()
+        return found._replace(context=(found.context, situation, key)) if key else found
 
     function_context.make_function_context = make_function_context
 
@@ -286,6 +286,23 @@ def handle_content(handle: tf.Tensor) -> tuple[tf.DType, tf.TensorShape] | None:
 
 def set_handle_content(handle: tf.Tensor, dtype: tf.DType, shape: Any) -> None:
     handle_data_util.set_handle_data(handle, handle_data_util.create_handle_data(shape, dtype))
+
+
+copy_handle_data: Callable[[tf.Tensor, tf.Tensor], None] = handle_data_util.copy_handle_data
+
+
+def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's function that we call, converted unless AutoGraph is turned off around the call."""
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(fn, autograph.control_status_ctx())
+
+
+def call_with_captures(
+    concrete: Any, captures: list[tf.Tensor], attrs: Mapping[str, AttrValue]
+) -> Any:
+    """Traces a call without arguments, with these tensors in place of the function's captures."""
+    with tf.compat.v1.get_default_graph()._attr_scope(dict(attrs)):
+        return concrete._call_flat([], captures)
 
 
 def function_graph(graph: tf.Graph, name: str) -> tf.Graph | None:

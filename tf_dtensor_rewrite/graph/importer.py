@@ -1,5 +1,6 @@
 """Reads a GraphDef into a Graph, keeping names, devices and control dependencies."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from tf_dtensor_rewrite.graph import ops
 from tf_dtensor_rewrite.graph.annotations import read_annotation
 from tf_dtensor_rewrite.graph.collector import collector_paused
 from tf_dtensor_rewrite.graph.ir import BRANCHES, CALLS, LOOPS, Graph, Node, Origin, Value
+from tf_dtensor_rewrite.graph.per_device import MARKER, read_marker
 from tf_dtensor_rewrite.graph.shapes import merge_shapes, shape_of
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 from tf_dtensor_rewrite.tf_private import GraphDef, NodeDef
@@ -132,7 +134,7 @@ class _Reader:
             return self._direct_call(proto, origin, callers)
         try:
             attrs = attr_values.decode_all(op, proto.attr)
-            op = read_annotation(op, attrs)
+            op = read_marker(read_annotation(op, attrs), attrs)
             outputs = [Value(dtype, None) for dtype in ops.output_dtypes(op, attrs)]
             _read_types(outputs, attrs)
             mesh = attrs.pop("_mesh", None)
@@ -141,6 +143,9 @@ class _Reader:
             raise UnsupportedError(f"{origin} lacks its attribute {missing}.") from None
         except (LayoutError, MeshError, UnsupportedError) as error:
             raise type(error)(f"{origin}: {error}") from None
+        if op == ops.PER_DEVICE:
+            marker = attrs[MARKER]
+            origin = dataclasses.replace(origin, op=op if marker.is_edge else marker.kind)
         if op == "Const" and not outputs[0].is_handle and not outputs[0].dtype.is_quantized:
             outputs[0].const = tf.make_ndarray(proto.attr["value"].tensor)
             outputs[0].shape = outputs[0].const.shape

@@ -15,6 +15,7 @@ from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.graph import attrs as attr_values
 from tf_dtensor_rewrite.graph import containers, ops
 from tf_dtensor_rewrite.graph.ir import Value
+from tf_dtensor_rewrite.graph.per_device import MARKER
 from tf_dtensor_rewrite.graph.selection import sliced_shape
 from tf_dtensor_rewrite.graph.shapes import merge_shapes, shape_of
 from tf_dtensor_rewrite.layouts import Shape
@@ -46,6 +47,8 @@ class _Type(NamedTuple):
 
 def infer(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> list[Value]:
     """New values for the outputs of an op. Raises ValueError if the operands do not fit it."""
+    if op == ops.PER_DEVICE:
+        return [Value(attrs["T"], attrs[MARKER].result_shape(inputs[0].shape if inputs else ()))]
     public = tuple([item for item in attrs.items() if item[0][0] != "_"])
     is_foldable = all(value.const is not None for value in inputs)
     outputs = _infer(op, tuple([_type_of(value, is_foldable) for value in inputs]), public)

@@ -6,17 +6,24 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tf_dtensor_rewrite.layouts import Layout, Mesh, Shape
+from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
 from tf_dtensor_rewrite.layouts.sizes import Size, Symbol, evaluate
 
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+
+
+class Variation(NamedTuple):
+    """The axes of a mesh along which a value inside `per_device` may differ between devices."""
+
+    mesh: Mesh
+    axes: Axes
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -33,6 +40,7 @@ class Value:
         name: A parameter's name.
         symbolic: The shape with a `Size` for each None, where `infer_sizes` has found those.
         symbol: For a parameter that tells the program a size, the symbol whose value it is.
+        variation: Set, until expansion, if this is no whole tensor but each device's own value.
     """
 
     dtype: tf.DType
@@ -46,6 +54,7 @@ class Value:
     name: str = ""
     symbolic: Shape | None = None
     symbol: Symbol | None = None
+    variation: Variation | None = None
 
     @property
     def rank(self) -> int:

@@ -15,6 +15,7 @@ from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS, Node
 
 EXCHANGE, BLOCK_INDEX, MAP_ROWS = "MeshExchange", "MeshBlockIndex", "MapRows"
 RANDOM_BLOCK, MASKED_LOGITS = "RandomBlock", "MaskedLogits"
+PER_DEVICE = "PerDevice"
 
 # The ops of a per-device program that TensorFlow has no name for. Lowering replaces them.
 _OWN_OPS = {
@@ -28,6 +29,10 @@ _OWN_OPS = {
         input_arg { name: "inputs" type_list_attr: "Tin" }
         output_arg { name: "outputs" type_list_attr: "Tout" }
         attr { name: "Tin" type: "list(type)" } attr { name: "Tout" type: "list(type)" }""",
+    PER_DEVICE: """
+        input_arg { name: "inputs" type_list_attr: "Tin" }
+        output_arg { name: "output" type_attr: "T" } attr { name: "T" type: "type" }
+        attr { name: "Tin" type: "list(type)" } attr { name: "marker" type: "string" }""",
     RANDOM_BLOCK: """
         input_arg { name: "inputs" type_list_attr: "Tin" }
         output_arg { name: "numbers" type_attr: "dtype" }

@@ -49,6 +49,7 @@ from tf_dtensor_rewrite.grappler_like.simplify.forward_variables import forward_
 from tf_dtensor_rewrite.grappler_like.simplify.hoist_invariants import hoist_invariants
 from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import inline_calls
 from tf_dtensor_rewrite.grappler_like.simplify.match_sizes import match_sizes
+from tf_dtensor_rewrite.grappler_like.simplify.prepare_per_device import prepare_per_device
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 from tf_dtensor_rewrite.grappler_like.simplify.simplify_arithmetic import simplify_arithmetic
 from tf_dtensor_rewrite.grappler_like.simplify.unflatten_matmuls import unflatten_matmuls
@@ -68,6 +69,7 @@ PASSES: dict[str, Pass] = {
     "inline_calls": lambda graph, job: inline_calls(graph),
     "match_sizes": lambda graph, job: match_sizes(graph),
     "fold_constants": lambda graph, job: fold_constants(graph),
+    "prepare_per_device": lambda graph, job: prepare_per_device(graph),
     "count_bags": lambda graph, job: count_bags(graph),
     "unflatten_matmuls": lambda graph, job: unflatten_matmuls(graph),
     "slices": lambda graph, job: slices(graph),
@@ -124,6 +126,7 @@ SIMPLIFY = (
     "inline_calls",
     "match_sizes",
     "fold_constants",
+    "prepare_per_device",
     "count_bags",
     "unflatten_matmuls",
     "slices",

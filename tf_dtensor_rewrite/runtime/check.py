@@ -16,6 +16,9 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Graph
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.graph.per_device import has_markers
+from tf_dtensor_rewrite.grappler_like import pipeline
+from tf_dtensor_rewrite.grappler_like.simplify.unroll_per_device import unroll_per_device
 from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.runtime.function import Function, Specialisation
 from tf_dtensor_rewrite.runtime.pieces import VariablePieces
@@ -85,16 +88,22 @@ class _Call:
     def unsharded(self, graph: Graph | None = None) -> _Outcome:
         """Runs the function in plain TensorFlow, or else a graph of it on one device."""
         tensors, captures = list(map(_whole, self.tensors)), list(map(_whole, self.traced.captures))
-        if graph is None and not _has_dtensor_ops(self.traced.graph):
+        if graph is None and _runs_in_plain_tensorflow(self.traced.graph):
             name, count = self.traced.concrete.name, len(self.traced.graph.results)
             return self._outcome(
                 lambda: tf_private.run_op(name, tensors + captures, (), count), captures
             )
-        graph = without_layouts((graph or self.traced.graph).copy())
+        graph = without_layouts((graph or self.whole_graph).copy())
         traced = dataclasses.replace(self.traced, graph=graph, captures=captures)
         host = Mesh({"whole": 1}, tf.config.list_logical_devices("CPU")[:1])
         run = Specialisation(traced, host, Config(fuse=False)).run
         return self._outcome(lambda: run(tensors), captures)
+
+    @functools.cached_property
+    def whole_graph(self) -> Graph:
+        """The function in ops on whole tensors, as those of `per_device` are not."""
+        graph = self.traced.graph
+        return unroll_per_device(pipeline.simplify(graph.copy())) if has_markers(graph) else graph
 
     def variables(self, captures: Sequence[Any]) -> dict[str, tuple[Any, tf.DType]]:
         """The variables among the captures, each with its dtype, by their names in messages."""
@@ -126,7 +135,7 @@ def _difference(
 
     @functools.cache
     def perturbed() -> list[_Outcome]:
-        return [call.unsharded(with_rounding_noise(call.traced.graph)) for _ in range(3)]
+        return [call.unsharded(with_rounding_noise(call.whole_graph)) for _ in range(3)]
 
     for name in wanted:
         start = _read(*variables[name]) if name in variables else None
@@ -151,7 +160,7 @@ def _first_divergence(call: _Call, config: Config, tolerance: Tolerance) -> str:
 
     call.sharded(dataclasses.replace(config, after_pass=add_taps))
     sharded = taps.drain()
-    call.unsharded(tapped[0])
+    call.unsharded(unroll_per_device(tapped[0]))
     pairs = list(zip(sharded, taps.drain()))
     # A small difference may be rounding, so an op is blamed for one only if none has a large one.
     for noise, ((node, got), (_, wanted)) in itertools.product([np.inf, 0.0], pairs):
@@ -172,9 +181,10 @@ def _refuse_outer_iterators(graph: Graph) -> None:
         )
 
 
-def _has_dtensor_ops(graph: Graph) -> bool:
-    """DTensor's own annotations have no kernels, where ours are marked Identity ops."""
-    return any(node.op in ANNOTATIONS and node.origin.op in ANNOTATIONS for node in graph.walk())
+def _runs_in_plain_tensorflow(graph: Graph) -> bool:
+    """DTensor's annotations have no kernels, where ours are Identity ops. Nor has `per_device`."""
+    annotations = (node for node in graph.walk() if node.op in ANNOTATIONS)
+    return not has_markers(graph) and not any(n.origin.op in ANNOTATIONS for n in annotations)
 
 
 def _whole(source: Any) -> tf.Tensor:

@@ -37,7 +37,8 @@ class Taps:
             return None
         b.nodes.append(node)
         start = len(b.nodes)
-        values = [value for value in node.outputs if not value.is_handle]
+        # Inside `per_device` the devices would report in any order. Its results are seen whole.
+        values = [value for value in node.outputs if not value.is_handle and not value.variation]
         if effect(node) == Effect.WRITE and not node.regions:
             variables = [value for value in node.inputs if value.is_resource and value.content]
             values += [b.ReadVariableOp(value, dtype=value.content) for value in variables]

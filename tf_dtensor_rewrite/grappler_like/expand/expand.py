@@ -8,7 +8,13 @@ from tf_dtensor_rewrite.collectives.block import Block
 from tf_dtensor_rewrite.graph import Builder, Graph, Value
 from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS
 from tf_dtensor_rewrite.grappler_like.expand.containers import expand_container_op
-from tf_dtensor_rewrite.grappler_like.expand.ops import expand_divided, expand_whole, local_value
+from tf_dtensor_rewrite.grappler_like.expand.ops import (
+    expand_divided,
+    expand_whole,
+    local_layout,
+    local_value,
+)
+from tf_dtensor_rewrite.grappler_like.expand.per_device import expand_per_device
 from tf_dtensor_rewrite.grappler_like.expand.spmd_program import SpmdProgram, verify_program
 from tf_dtensor_rewrite.grappler_like.plan.sharding_plan import (
     ControlFlow,
@@ -16,12 +22,13 @@ from tf_dtensor_rewrite.grappler_like.plan.sharding_plan import (
     Divided,
     OnContainer,
     Op,
+    PerDevice,
     Reshard,
     ShardingPlan,
     Step,
-    Version,
     Whole,
 )
+from tf_dtensor_rewrite.layouts import Layout
 
 
 def expand(plan: ShardingPlan) -> SpmdProgram:
@@ -29,14 +36,22 @@ def expand(plan: ShardingPlan) -> SpmdProgram:
     return verify_program(SpmdProgram(_function(plan)))
 
 
-def _function(plan: ShardingPlan, sizes: Sequence[Value] = ()) -> Graph:
-    """The graph of a plan. A region takes the `sizes` of the graph around it after its operands."""
+def _function(
+    plan: ShardingPlan, sizes: Sequence[Value] = (), ports: Sequence[Value] = ()
+) -> Graph:
+    """The graph of a plan.
+
+    Args:
+        sizes: For a region, those of the graph around it, which it takes after its operands.
+        ports: For a region, the values that its results become.
+    """
     b = Builder()
     own = [local_value(version.value, version.layout) for version in plan.params]
     params = own + [local_value(size, size.layout) for size in sizes]
     b.symbols = {param.symbol: param for param in params if param.symbol}
     results = expand_steps(b, plan, own)
-    results = [_labelled(b, local, version) for local, version in zip(results, plan.results)]
+    ends = zip(results, plan.results, ports or [version.value for version in plan.results])
+    results = [_labelled(b, local, local_layout(port, end.layout)) for local, end, port in ends]
     whole = plan.graph
     return Graph(params, b.nodes, results, [], whole.name, whole.attrs, whole.library)
 
@@ -51,7 +66,9 @@ def expand_steps(b: Builder, plan: ShardingPlan, params: Sequence[Value]) -> lis
         for version, value in zip(step.results, outputs, strict=True):
             local[version] = value
             # A parameter without a layout stays plain, and a reshard leaves a handle alone.
-            if value.node and (isinstance(step, Op) or not value.is_handle):
+            # A device's own value has no layout but where it enters or leaves a region.
+            is_labelled = isinstance(step, Op) or not value.is_handle
+            if value.node and is_labelled and not version.value.variation:
                 value.layout = value.layout or version.layout
     return [local[version] for version in plan.results]
 
@@ -66,6 +83,8 @@ def _expand_step(b: Builder, step: Step, inputs: list[Value]) -> Sequence[Value]
             return [_reshard(b, step, inputs)]
         case Decomposed():
             return expand_steps(b, step.parts, inputs)
+        case PerDevice():
+            return expand_per_device(b, step.node, inputs)
         case OnContainer():
             return expand_container_op(b, step.node, inputs)
         case ControlFlow():
@@ -90,10 +109,12 @@ def _reshard(b: Builder, step: Reshard, inputs: list[Value]) -> Value:
 def _control_flow(b: Builder, step: ControlFlow, inputs: list[Value]) -> list[Value]:
     node = step.node
     if node.op in BRANCHES:
-        inputs[0] = _labelled(b, inputs[0], step.operands[0])
+        inputs[0] = _labelled(b, inputs[0], step.operands[0].layout)
     outputs = [local_value(version.value, version.layout) for version in step.results]
     sizes = list(b.symbols.values())
-    regions = tuple(_function(region, sizes) for region in step.regions)
+    ports = [version.value for version in step.results]
+    cond = step.regions[0] if node.op in LOOPS else None
+    regions = tuple(_function(each, sizes, () if each is cond else ports) for each in step.regions)
     carried = []
     if sizes and node.op in LOOPS:
         regions[1].results += regions[1].params[-len(sizes) :]
@@ -102,12 +123,11 @@ def _control_flow(b: Builder, step: ControlFlow, inputs: list[Value]) -> list[Va
     return outputs
 
 
-def _labelled(b: Builder, local: Value, version: Version) -> Value:
+def _labelled(b: Builder, local: Value, layout: Layout | None) -> Value:
     """A local value that tells its layout, as results and predicates must.
 
     One local value may serve for several layouts, as a constant does. Then this is a copy of it.
     """
-    layout = version.layout
     if local.layout != layout and (local.layout or local.node is None):
         b.mesh = layout.mesh if layout else b.mesh
         copy = dataclasses.replace(local.like(), layout=layout)

@@ -25,9 +25,18 @@ FALLBACK = "_fallback"
 def local_value(value: Value, layout: Layout | None) -> Value:
     """A new value with the type of one block."""
     shape = value.shape and (layout.local_shape(value.shape) if layout else value.shape)
+    layout = local_layout(value, layout)
     return Value(
         value.dtype, shape, value.content, layout=layout, name=value.name, symbol=value.symbol
     )
+
+
+def local_layout(value: Value, layout: Layout | None) -> Layout | None:
+    """The layout that tells lowering which devices hold the same.
+
+    Terms of a sum are the one layout in which devices have values of their own.
+    """
+    return layout.with_pending(value.variation.axes) if layout and value.variation else layout
 
 
 def expand_divided(b: Builder, step: Divided, inputs: Sequence[Value]) -> list[Value]:

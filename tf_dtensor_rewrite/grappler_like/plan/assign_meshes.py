@@ -24,6 +24,7 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES, pinned_layout
 from tf_dtensor_rewrite.graph.components import container_families
 from tf_dtensor_rewrite.graph.ir import LOOPS
+from tf_dtensor_rewrite.grappler_like.simplify.variation import infer_variation
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 
 _Meshes = dict[Value, Mesh]
@@ -36,6 +37,7 @@ HANDOVER = "handover"
 
 def assign_meshes(graph: Graph, default: Mesh | None = None) -> Graph:
     """Sets each node's mesh, and gives each value that has no layout the replicated one."""
+    infer_variation(graph)
     bound = {value: value.layout.mesh for value in graph.params if value.layout}
     preferred = _bind(graph, bound)
     if (default := default or next(iter(bound.values()), None)) is None:
@@ -105,7 +107,8 @@ def _anchors(node: Node, bound: _Meshes, current: Mesh | None) -> list[Mesh | No
 
 
 def _is_small(value: Value) -> bool:
-    return value.is_static and not value.is_handle and value.size <= SMALL
+    is_whole = not value.is_handle and not value.variation
+    return is_whole and value.is_static and value.size <= SMALL
 
 
 def _bind_regions(node: Node, bound: _Meshes) -> None:

@@ -31,6 +31,7 @@ import tensorflow as tf
 from tf_dtensor_rewrite.cost.model import CostModel
 from tf_dtensor_rewrite.graph import Node, Value
 from tf_dtensor_rewrite.graph.ops import COMPILED, READS, VIEWS, is_stateless_random
+from tf_dtensor_rewrite.graph.per_device import is_per_device
 from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
 from tf_dtensor_rewrite.rules import Rule, rule_for
 from tf_dtensor_rewrite.rules.notation import Factors, Term
@@ -73,9 +74,12 @@ def _is_activation(value: Value) -> bool:
 
 
 def applicable_rule(node: Node) -> tuple[Rule, Factors] | None:
-    """The node's rule. XLA's random ops have none: they make their numbers in another order."""
+    """The node's rule, unless it lies inside `per_device` and has no whole tensors to divide.
+
+    XLA's random ops have none either: they make their numbers in another order.
+    """
     is_xla_random = COMPILED in node.attrs and is_stateless_random(node.op)
-    return None if is_xla_random or node.op == "Const" else rule_for(node)
+    return None if is_xla_random or node.op == "Const" or is_per_device(node) else rule_for(node)
 
 
 def expected_assignment(node: Node, cost: CostModel) -> Assignment | None:

@@ -35,8 +35,11 @@ def agreed(layouts: Sequence[Layout]) -> Layout:
 
 
 def fitted(layout: Layout, value: Value) -> Layout:
-    """The layout without its axes on dimensions whose size the program is not told."""
-    if layout.rank != value.rank:
+    """The layout without its axes on dimensions whose size the program is not told.
+
+    A device's own value, inside `per_device`, cannot be sharded at all.
+    """
+    if layout.rank != value.rank or value.variation:
         return Layout.replicated(layout.mesh, value.rank)
     if None not in value.sizes:
         return layout

@@ -13,6 +13,7 @@ from tf_dtensor_rewrite.cost.model import CostModel
 from tf_dtensor_rewrite.graph import Graph, Node
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES
 from tf_dtensor_rewrite.graph.ir import LOOPS
+from tf_dtensor_rewrite.graph.per_device import is_per_device
 from tf_dtensor_rewrite.grappler_like.plan.container_layouts import operand_layouts
 from tf_dtensor_rewrite.grappler_like.plan.control_flow import (
     guarded_assert,
@@ -21,6 +22,7 @@ from tf_dtensor_rewrite.grappler_like.plan.control_flow import (
 )
 from tf_dtensor_rewrite.grappler_like.plan.decisions import Decision, Decisions, SearchedLayout
 from tf_dtensor_rewrite.grappler_like.plan.divide_op import divide_op
+from tf_dtensor_rewrite.grappler_like.plan.per_device import plan_per_device
 from tf_dtensor_rewrite.grappler_like.plan.scope import Planner, Scope
 from tf_dtensor_rewrite.grappler_like.plan.sharding_plan import OnContainer, ShardingPlan, Version
 from tf_dtensor_rewrite.grappler_like.plan.verify_plan import verify_plan
@@ -49,6 +51,8 @@ def plan_as_decided(
 
 
 def _plan_node(scope: Scope, node: Node) -> Sequence[Version]:
+    if is_per_device(node):
+        return plan_per_device(scope, node)
     if node.regions:
         return plan_loop(scope, node) if node.op in LOOPS else plan_branch(scope, node)
     if node.op in ANNOTATIONS:

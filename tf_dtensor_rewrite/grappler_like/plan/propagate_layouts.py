@@ -21,6 +21,7 @@ from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS, LIKES, pinned_layout
 from tf_dtensor_rewrite.graph.containers import is_container_op
 from tf_dtensor_rewrite.graph.ir import LOOPS
+from tf_dtensor_rewrite.graph.per_device import is_per_device
 from tf_dtensor_rewrite.grappler_like.plan.assignment import (
     Port,
     applicable_rule,
@@ -74,6 +75,8 @@ class _Forward:
 
     def sweep(self, graph: Graph) -> None:
         for node in graph.nodes:
+            if is_per_device(node):
+                continue
             if node.op in LOOPS:
                 self._loop(node)
             elif node.regions:

@@ -93,6 +93,11 @@ class Whole(Op):
 
 
 @dataclasses.dataclass(slots=True)
+class PerDevice(Op):
+    """Runs an op of the body of `per_device` as it is, or is one of its edges or collectives."""
+
+
+@dataclasses.dataclass(slots=True)
 class OnContainer(Op):
     """Runs an op on a tensor list or an optional that holds blocks."""
 

@@ -8,6 +8,7 @@ from tf_dtensor_rewrite.grappler_like.plan.sharding_plan import (
     Decomposed,
     Divided,
     Op,
+    PerDevice,
     Reshard,
     ShardingPlan,
     Step,
@@ -38,11 +39,16 @@ def _problems(step: Step) -> Iterator[str]:
         case Reshard():
             if any(operand.value.shape != step.results[0].value.shape for operand in step.operands):
                 yield "it changes the shape of its value"
+            if step.results[0].value.variation and not step.results[0].value.is_handle:
+                yield "it moves a value that each device has for itself"
         case Whole():
             for version in step.operands:
                 layout = None if version.value.is_handle else version.layout
                 if layout and (layout.axes or layout.pending):
                     yield "an operand is not whole"
+        case PerDevice():
+            if any(version.value.is_resource and version.layout for version in step.operands):
+                yield "a device uses a sharded variable by itself"
         case Decomposed():
             verify_plan(step.parts)
             if not _lie_alike(step.operands, step.parts.params):

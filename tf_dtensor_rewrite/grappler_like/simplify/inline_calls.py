@@ -12,8 +12,11 @@ from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ir import CALLS
 from tf_dtensor_rewrite.graph.ops import COMPILED
+from tf_dtensor_rewrite.graph.per_device import BODY_MESH
 from tf_dtensor_rewrite.graph.shapes import merge_shapes
+from tf_dtensor_rewrite.grappler_like.simplify.draw_apart import draw_apart
 from tf_dtensor_rewrite.grappler_like.simplify.xla_meaning import keep_xla_meaning
+from tf_dtensor_rewrite.layouts import Mesh
 from tf_dtensor_rewrite.rules.row_loops import ROW_FUNCTION
 from tf_dtensor_rewrite.tf_private import MUST_COMPILE
 
@@ -64,6 +67,8 @@ def _visit(b: Builder, node: Node) -> list[Value] | None:
     if node.op in CALLS:
         if node.attrs.get(MUST_COMPILE):
             keep_xla_meaning(node.regions[0])
+        if BODY_MESH in node.attrs:
+            draw_apart(node.regions[0], Mesh.from_string(node.attrs[BODY_MESH]))
         values = inline(b, node.regions[0], node.inputs)
     elif node.op in _COPIES:
         values = node.inputs

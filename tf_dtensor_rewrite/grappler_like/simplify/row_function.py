@@ -23,7 +23,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
-from tf_dtensor_rewrite.graph.ops import MAP_ROWS, effect
+from tf_dtensor_rewrite.graph.ops import MAP_ROWS, PER_DEVICE, effect
 from tf_dtensor_rewrite.graph.selection import select
 from tf_dtensor_rewrite.grappler_like.simplify.find_batch_indices import counted
 from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import inline
@@ -334,7 +334,7 @@ def _is_constant(node: Node) -> bool:
 def _must_stay_in_loop(node: Node) -> bool:
     """An annotation needs the partitioner, and an effect its order. A check may run anywhere."""
     has_effect = not node.regions and node.op != "Assert" and effect(node)
-    return bool(has_effect) or node.op in (*ANNOTATIONS, MAP_ROWS)
+    return bool(has_effect) or node.op in (*ANNOTATIONS, MAP_ROWS, PER_DEVICE)
 
 
 def _row_index(node: Node) -> Value | None:
