@@ -14,6 +14,7 @@ import ast
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -87,6 +88,12 @@ class Routing:
     @property
     def crosses_meshes(self) -> bool:
         return any(layout.mesh != self.layout.mesh for layout, _ in self.sources)
+
+    @property
+    def excess(self) -> int:
+        """How many more items the pieces have than the result: less than 0 if some are filled."""
+        items = sum(math.prod(len(r) for r in p.target if r is not None) for p in self.pieces)
+        return items - math.prod(size for size in self.shape if size is not None)
 
     def received(self) -> np.ndarray:
         """For each device of the result's mesh, how many items come from other devices."""

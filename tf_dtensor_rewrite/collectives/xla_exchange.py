@@ -12,6 +12,7 @@ Take `x[1:]` on three replicas that hold two items each:
     round 2        b c      d e      f .      1 sends to 0, and 2 sends to 1
 """
 
+import collections
 import dataclasses
 import functools
 import math
@@ -62,9 +63,9 @@ def exchange(b: Builder, node: Node) -> Value:
     routing, shape = Routing.of(node), node.output.sizes
     count = routing.layout.mesh.size
     result = filled(b, node.output, {}, 0 if routing.fill is None else routing.fill)
-    for piece in routing.pieces:  # In order, since later pieces cover earlier ones.
-        block = node.inputs[piece.operand]
-        moves = _moves(routing, piece, block)
+    for pieces in _sharing_rounds(routing):
+        piece, block = pieces[0], node.inputs[pieces[0].operand]
+        moves = [move for each in pieces for move in _moves(routing, each, block)]
         if backwards := [dim for dim, step in enumerate(_steps(piece.source)) if step < 0]:
             block = b.ReverseV2(block, backwards)
         for round_ in _rounds(moves):
@@ -73,6 +74,20 @@ def exchange(b: Builder, node: Node) -> Value:
                 window = xla.permute(b, window, [move[:2] for move in round_.sent.values()])
             result = _paste(b, result, window, round_, _steps(piece.target), count)
     return cut(b, result, {dim: range(size) for dim, size in enumerate(shape)})
+
+
+def _sharing_rounds(routing: Routing) -> list[list[Piece]]:
+    """Groups the pieces that can travel together, as the two of a ring do.
+
+    If later pieces cover earlier ones, each goes by itself and in order.
+    """
+    if routing.excess > 0:
+        return [[piece] for piece in routing.pieces]
+    groups = collections.defaultdict(list)
+    for piece in routing.pieces:
+        kind = (piece.operand, *_steps(piece.source), *_steps(piece.target))
+        groups[kind].append(piece)
+    return list(groups.values())
 
 
 def _steps(box: Sequence[range]) -> list[int]:

@@ -81,12 +81,12 @@ def _joined(node: Node, inner: Routing, user: Node) -> Routing | None:
         return None
     through = [index for index, value in enumerate(user.inputs) if value is node.output]
     kept = [index for index in range(len(user.inputs)) if index not in through]
-    has_gaps = _excess(inner) < 0
+    has_gaps = inner.excess < 0
     if (
         len(inner.pieces) * len(outer.pieces) > _MOST_PAIRS
         or any(outer.sources[index][0] != inner.layout for index in through)
-        or (_excess(outer) > 0 and (has_gaps or len(inner.pieces) > 1))
-        or (has_gaps and _excess(outer) < 0 and repr(inner.fill) != repr(outer.fill))
+        or (outer.excess > 0 and (has_gaps or len(inner.pieces) > 1))
+        or (has_gaps and outer.excess < 0 and repr(inner.fill) != repr(outer.fill))
     ):
         return None
     pieces = []
@@ -106,15 +106,9 @@ def _joined(node: Node, inner: Routing, user: Node) -> Routing | None:
         fill=inner.fill if has_gaps else outer.fill,
     )
     # Pieces that overlap must lie on one that is all of the result, or gaps could not be told.
-    overlaps = _excess(inner) > 0 or _excess(outer) > 0
-    is_covered = _excess(dataclasses.replace(joined, pieces=joined.pieces[:1])) == 0
+    overlaps = inner.excess > 0 or outer.excess > 0
+    is_covered = dataclasses.replace(joined, pieces=joined.pieces[:1]).excess == 0
     return joined if is_covered or not overlaps else None
-
-
-def _excess(routing: Routing) -> int:
-    """How many more items the pieces have than the result: less than 0 if some are filled."""
-    items = sum(math.prod(len(r) for r in p.target if r is not None) for p in routing.pieces)
-    return items - math.prod(size for size in routing.shape if size is not None)
 
 
 def _through(
