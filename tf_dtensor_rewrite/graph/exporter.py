@@ -15,6 +15,7 @@ from tf_dtensor_rewrite.graph.annotations import spell_annotation
 from tf_dtensor_rewrite.graph.importer import region_attrs
 from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
 from tf_dtensor_rewrite.graph.ir import CALLS, LOOPS, Graph, Node, Value
+from tf_dtensor_rewrite.graph.names import unique_names
 from tf_dtensor_rewrite.graph.shapes import tensor_shapes
 from tf_dtensor_rewrite.tf_private import COLOCATION, FunctionDef, GraphDef, NodeDef
 
@@ -45,7 +46,9 @@ def export_graph(
     nodes = [_placeholder(value) for value in graph.params] + graph.nodes
     aliases = {param: node.output for param, node in zip(graph.params, nodes)}
     fetches = _fetches(graph, outputs, waits)
-    names = _names(nodes, taken=[node.name for node in fetches]) | {n: n.name for n in fetches}
+    names = unique_names(nodes, taken=[node.name for node in fetches]) | {
+        n: n.name for n in fetches
+    }
 
     def reference(value: Value) -> str:
         value = aliases.get(value, value)
@@ -96,7 +99,7 @@ class _Writer:
             return self.written[graph]
         proto = FunctionDef(attr={k: attr_values.encode(v) for k, v in graph.attrs.items()})
         params = {value: f"arg_{index}" for index, value in enumerate(graph.params)}
-        names = _names(graph.nodes, taken=list(params.values()))
+        names = unique_names(graph.nodes, taken=list(params.values()))
 
         def reference(value: Value) -> str:
             return params.get(value) or f"{names[value.node]}:{_port(value)}"
@@ -192,24 +195,6 @@ def _port(value: Value) -> str:
             return f"{arg.name}:{index}"
         index -= count
     return f"{last.name}:{index}"
-
-
-def _names(nodes: Sequence[Node], taken: Sequence[str]) -> dict[Any, str]:
-    """Unique names. A node keeps its own if it can."""
-    used = set(taken)
-    names = {}
-    for node in nodes:
-        if node.name and node.name not in used:
-            used.add(node.name)
-            names[node] = node.name
-    for index, node in enumerate(nodes):
-        if node not in names:
-            name = f"{node.name or node.op.lstrip('_')}_{index}"
-            while name in used:
-                name += "_"
-            used.add(name)
-            names[node] = name
-    return names
 
 
 def _placeholder(value: Value) -> Node:

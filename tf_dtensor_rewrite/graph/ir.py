@@ -126,12 +126,16 @@ class Origin:
 
     Attributes:
         jit_compile: Whether that op lay in a function with `jit_compile=True`.
+        scope: The name scopes around the calls through which that op was reached.
+        step: What the node does for that op, if not its own work: a collective, for one.
     """
 
     op: str = ""
     name: str = ""
     locate: Callable[[str], str] | None = None
     jit_compile: bool = False
+    scope: str = ""
+    step: str = ""
 
     @property
     def source(self) -> str:

@@ -25,6 +25,7 @@ from tf_dtensor_rewrite.grappler_like.handle_cross_cluster_dependencies import (
 )
 from tf_dtensor_rewrite.grappler_like.in_time.fit import fit_by_microbatches, fit_memory
 from tf_dtensor_rewrite.grappler_like.lower.lower_collectives import lower_collectives
+from tf_dtensor_rewrite.grappler_like.lower.name_causes import name_causes
 from tf_dtensor_rewrite.grappler_like.lower.open_lookups import open_lookups
 from tf_dtensor_rewrite.grappler_like.lower.open_row_loops import open_row_loops
 from tf_dtensor_rewrite.grappler_like.lower.order_collectives import order_collectives
@@ -105,6 +106,7 @@ PASSES: dict[str, Pass] = {
         schedule(SpmdProgram(graph), target_for(graph, job.config)).graph
     ),
     "choose_schedule": lambda graph, job: choose_schedule(graph, job.config),
+    "name_causes": lambda graph, job: name_causes(graph),
     "overlap_stages": lambda graph, job: overlap_stages(graph),
     "span_processes": lambda graph, job: span_processes(graph),
     "lower_collectives": lambda graph, job: lower_collectives(
@@ -205,6 +207,7 @@ def finishing_passes(program: Graph, job: Job) -> list[str]:
     return [
         "overlap_stages",
         "span_processes",
+        "name_causes",
         *own.per_device,
         "prune",
         "lower_collectives",

@@ -109,6 +109,7 @@ def merge(b: Builder, members: Sequence[Node]) -> Node:
     collectives = [each for member in members if (each := Collective.of(member))]
     first, b = collectives[0], b.at(members[0])
     assert b.mesh is not None
+    b.origin = dataclasses.replace(b.origin, step="bucket")
     count = b.mesh.count(first.axes)
     dim = 0 if first.op == abstract.ALL_REDUCE else 1
     flat = [_flatten(b, m.inputs[0], each, count) for m, each in zip(members, collectives)]

@@ -6,6 +6,8 @@ Control edges go too: from here on the order of the list is the order of effects
 `order_effects` turns it back into edges.
 """
 
+import dataclasses
+import posixpath
 from collections.abc import Sequence
 
 from tf_dtensor_rewrite.errors import UnsupportedError
@@ -58,6 +60,13 @@ def inline(b: Builder, region: Graph, operands: Sequence[Value]) -> list[Value]:
     return [outer.get(value, value) for value in region.results]
 
 
+def _add_scope(callee: Graph, scope: str) -> None:
+    """A function's ops are named without the scope of its call, which would now be lost."""
+    for node in callee.nodes if scope else ():
+        inner = node.origin.scope
+        node.origin = dataclasses.replace(node.origin, scope=f"{scope}/{inner}" if inner else scope)
+
+
 def _visit(b: Builder, node: Node) -> list[Value] | None:
     if node.op in _TF1:
         raise UnsupportedError(
@@ -69,6 +78,7 @@ def _visit(b: Builder, node: Node) -> list[Value] | None:
             keep_xla_meaning(node.regions[0])
         if BODY_MESH in node.attrs:
             draw_apart(node.regions[0], Mesh.from_string(node.attrs[BODY_MESH]))
+        _add_scope(node.regions[0], posixpath.dirname(node.origin.name))
         values = inline(b, node.regions[0], node.inputs)
     elif node.op in _COPIES:
         values = node.inputs
