@@ -12,7 +12,7 @@ from tf_dtensor_rewrite import collectives as c
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`plain` gets the mesh and whole tensors. `layouts` reads as "x-,--->x-", parted by ">"."""
+    """`plain` gets the mesh and whole tensors. In `layouts`, ">" parts those in from those out."""
 
     body: Callable
     layouts: str
@@ -23,12 +23,18 @@ class Case:
         ins, outs = ([layout(s, mesh) for s in side.split(",")] for side in self.layouts.split(">"))
         return dr.per_device(self.body, ins, outs if outs[1:] else outs[0])
 
+    def plain_on(self, mesh):
+        return lambda *args: self.plain(mesh, *args)
+
+    @property
+    def inputs(self):
+        specs = self.layouts.split(">")[0].split(",")
+        return [T(shape, spec) for shape, spec in zip(self.shapes, specs, strict=True)]
+
     def check(self, mesh, config=None):
         """Compares the values and the gradients."""
-        specs = self.layouts.split(">")[0].split(",")
-        inputs = [T(shape, spec) for shape, spec in zip(self.shapes, specs, strict=True)]
-        got, want = self.on(mesh), lambda *args: self.plain(mesh, *args)
-        return agree(with_gradients(got), with_gradients(want), *inputs, mesh=mesh, config=config)
+        got, want = with_gradients(self.on(mesh)), with_gradients(self.plain_on(mesh))
+        return agree(got, want, *self.inputs, mesh=mesh, config=config)
 
 
 def with_gradients(fn):

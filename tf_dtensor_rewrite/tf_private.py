@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.function_pb2 import FunctionDef, FunctionDefLibrary
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
@@ -32,6 +32,7 @@ from tensorflow.python.framework.composite_tensor_gradient import CompositeTenso
 from tensorflow.python.framework.none_tensor import NoneTensorSpec
 from tensorflow.python.ops import handle_data_util
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, variable_accessed
+from tensorflow.python.saved_model.function_deserialization import load_function_def_library
 from tensorflow.python.saved_model.save_context import in_save_context
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
 from tensorflow.python.training.saving.saveable_object_util import SaveableCompatibilityConverter
@@ -265,6 +266,16 @@ def add_function(function: FunctionDef) -> None:
     """Registers a function with the eager runtime."""
     context.ensure_initialized()
     context.context().add_function_def(function)
+
+
+def call_functions(functions: Sequence[FunctionDef], inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Traces a call of the last function, which may call the others. They live with the trace."""
+    loaded = load_function_def_library(FunctionDefLibrary(function=functions))
+    callee = loaded[functions[-1].signature.name]
+    callee.add_to_graph()
+    dtypes = [tensor.dtype for tensor in callee.outputs]
+    outputs = tf.raw_ops.StatefulPartitionedCall(args=inputs, Tout=dtypes, f=callee.name)
+    return outputs if dtypes else []
 
 
 def has_function(name: str) -> bool:

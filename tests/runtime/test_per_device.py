@@ -1,8 +1,12 @@
+import pathlib
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
+from examples import ring_matmul
 from tests.oracle import T, assert_holds, grad, kinds, layout
 from tests.per_device import CASES, agree, by_block, with_gradients
 from tf_dtensor_rewrite import collectives as c
@@ -335,3 +339,76 @@ def test_a_collective_outside_is_refused():
     for call in (lambda f: f, dr.function):
         with pytest.raises(dr.UnsupportedError, match=r"all_reduce was called outside dr\.per_"):
             call(lambda x: c.all_reduce(x, "x"))(X.sharded(MESH))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_every_case_in_a_plain_tf_function(name):
+    case = CASES[name]
+    arguments = [each.plain() for each in case.inputs]
+    got = tf.function(case.on(MESH), autograph=False)(*arguments)
+    np.testing.assert_allclose(got, case.plain(MESH, *arguments), rtol=1e-4, atol=1e-4)
+
+
+def test_a_saved_model_holds_the_call_in_stock_ops(tmp_path):
+    module = tf.Module()
+    module.w = W.sharded(MESH)
+    layer = dr.per_device(lambda x: {"y": in_a_loop(centred)(x @ module.w)}, ROWS, ROWS)
+    module.serve = tf.function(layer, input_signature=[tf.TensorSpec([None, 4])])
+    tf.saved_model.save(module, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+    for x in (T((2, 4)).plain(), T((6, 4)).plain()):
+        want = in_a_loop(plain_centred)(x @ W.array())
+        np.testing.assert_allclose(loaded.serve(x)["y"], want, atol=1e-4)
+
+
+@pytest.mark.parametrize("gradient", [grad(CENTRED), lambda x: tf.gradients(CENTRED(x), x)])
+def test_a_plain_tf_function_refuses_the_gradient(gradient):
+    with pytest.raises((dr.UnsupportedError, LookupError), match="only when partitioned"):
+        tf.function(gradient, autograph=False)(X.plain())
+
+
+def test_the_ring_example(capsys):
+    ring_matmul.main()
+    assert "3 x exchange over ring" in capsys.readouterr().out
+
+
+def test_the_example_of_the_manual(capsys):
+    page = (pathlib.Path(__file__).parents[2] / "docs" / "per_device.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    names = {}
+    exec(code.replace("dr.configure_cpu_devices(4)", ""), names)
+    assert_holds(names["y"], np.full([8, 16], 16 * 64, np.float32))
+    assert "1 x all_reduce over model" in capsys.readouterr().out
+
+
+def test_sums_of_copies_and_moves_keep_narrow_dtypes(config):
+    x = np.arange(100, 108, dtype=np.int8).reshape(4, 2)
+    body = lambda x: (c.all_reduce(x, ("x", "y")), c.permute(x > 101, "x", [(0, 1)]))  # noqa: E731
+    total, moved = dr.function(dr.per_device(body, ROWS, (WHOLE, ROWS)), config=config)(x)
+    assert_holds(total, (x[:2] + x[2:]) * np.int8(2))
+    assert_holds(moved, np.concatenate([np.zeros([2, 2], bool), x[:2] > 101]))
+
+
+@pytest.mark.slow
+def test_a_keras_layer_is_built_trained_and_exported(tmp_path):
+    import keras
+
+    def model(wrap):
+        class Layer(keras.layers.Dense):
+            def call(self, x):
+                return wrap(super().call)(x)
+
+        net = keras.Sequential([keras.Input([4]), keras.layers.Dense(4), Layer(4, name="own")])
+        net.compile("sgd", "mse")
+        return net
+
+    by_hand = model(lambda f: dr.per_device(lambda x: centred(f(x)), ROWS, ROWS))
+    plain, x = model(lambda f: lambda x: plain_centred(f(x))), T((20, 4)).array()
+    by_hand.set_weights(plain.get_weights())
+    dr.keras.distribute(by_hand, MESH, {"own/kernel": [None, "y"]}, batch_axis="x")
+    for net in (by_hand, plain):
+        net.fit(x, x, batch_size=8, shuffle=False, verbose=0)
+    by_hand.export(str(tmp_path), verbose=False)
+    loaded = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_allclose(loaded.serve(x), plain(x), atol=1e-5)

@@ -1,6 +1,5 @@
 """`per_device`: runs a function on each device's blocks, with collectives that it calls itself."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +13,8 @@ from tf_dtensor_rewrite.graph.per_device import BODY_MESH, Marker
 from tf_dtensor_rewrite.layouts import Layout, Mesh
 from tf_dtensor_rewrite.runtime.context import is_partitioning
 from tf_dtensor_rewrite.runtime.function import Function
+from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
+from tf_dtensor_rewrite.runtime.unrolled import call_unrolled
 
 
 def per_device(
@@ -55,14 +56,15 @@ def per_device(
 
     partitioned = Function(marked, mesh)
 
-    @functools.wraps(fn, updated=())
     def call(*args: Any) -> Any:
         if markers.current_mesh():
             raise UnsupportedError(
                 "per_device was called inside per_device, where tensors are blocks already. Call "
                 "the inner function itself."
             )
-        return marked(*args) if is_partitioning() else partitioned(*args)
+        if tf.executing_eagerly():
+            return partitioned(*_map_prefix(_as_argument, in_layouts, args, "argument"))
+        return marked(*args) if is_partitioning() else call_unrolled(lambda: marked(*args))
 
     return call
 
@@ -117,6 +119,12 @@ def _children(nest: Any) -> dict[Any, Any]:
     if isinstance(nest, Mapping):
         return {key: nest[key] for key in sorted(nest)}
     return dict(enumerate(nest)) if tf.nest.is_nested(nest) else {}
+
+
+def _as_argument(x: Any, layout: Layout | None, name: str) -> Any:
+    """A number or a Keras weight that has a layout is a tensor, and no cause for a new trace."""
+    is_ready = layout is None or isinstance(x, ShardedTensor | tf.Variable)
+    return x if is_ready else tf.convert_to_tensor(x)
 
 
 def _as_tensor(x: Any, layout: Layout, name: str) -> tf.Tensor:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_dtensor_rewrite import tf_private
 from tf_dtensor_rewrite.errors import UnsupportedError
-from tf_dtensor_rewrite.graph import Graph, inference
+from tf_dtensor_rewrite.graph import Graph, Value, inference
 from tf_dtensor_rewrite.graph.importer import import_graph
 from tf_dtensor_rewrite.graph.inference import FOLD_LIMIT
 from tf_dtensor_rewrite.layouts.sizes import static_shape
@@ -79,12 +79,17 @@ def trace(fn: Callable[..., Any], arguments: Arguments, pattern: Pattern | None 
         # A captured tensor never changes, and a small one may well be a shape or an axis.
         if isinstance(capture, tf.Tensor) and param.dtype.is_numeric and param.size <= FOLD_LIMIT:
             param.const = np.asarray(capture)
-    outputs = [tensor.name for tensor in traced_graph.outputs]
-    outputs += [f"^{op.name}" for op in traced_graph.control_outputs]
-    graph_def = traced_graph.as_graph_def(add_shapes=True)
-    graph = import_graph(graph_def, outputs, inputs=params, locate=source_locator(traced_graph))
+    graph = import_traced(traced_graph, params)
     pack = packer(traced_graph.structured_outputs, by_row=arguments.has_sharded_composites)
     return Trace(graph, captures, pack, concrete)
+
+
+def import_traced(traced: tf.Graph, params: Mapping[str, Value]) -> Graph:
+    """The graph of a concrete function, with these parameters for its inputs, by their names."""
+    outputs = [tensor.name for tensor in traced.outputs]
+    outputs += [f"^{op.name}" for op in traced.control_outputs]
+    graph_def = traced.as_graph_def(add_shapes=True)
+    return import_graph(graph_def, outputs, inputs=params, locate=source_locator(traced))
 
 
 def _as_traced(result: Any) -> Any:

@@ -4,6 +4,7 @@ There is nothing to choose. To the planner such a value is replicated: it has al
 every device, and is never resharded. Only the edges of the call have other layouts.
 """
 
+from tf_dtensor_rewrite.errors import UnsupportedError
 from tf_dtensor_rewrite.graph import Node
 from tf_dtensor_rewrite.graph.per_device import Marker
 from tf_dtensor_rewrite.grappler_like.plan.scope import Scope
@@ -16,6 +17,12 @@ def plan_per_device(scope: Scope, node: Node) -> list[Version]:
     needed = [Layout.replicated(node.mesh, value.rank) for value in node.inputs]
     made = [Layout.replicated(node.mesh, value.rank) for value in node.outputs]
     marker = Marker.of(node)
+    if marker and not all(value.is_static for value in node.inputs):
+        raise UnsupportedError(
+            f"{node.origin} takes a tensor of shape {node.inputs[0].shape}, but the edges and the "
+            "collectives of per_device need every size. Set it with tf.ensure_shape, or use a mask "
+            "in place of a selection."
+        )
     if marker and marker.kind == "enter":
         needed = [marker.layout(node.output.rank)]
     elif marker and marker.kind == "leave":  # The sum of a gradient waits until a user needs it.

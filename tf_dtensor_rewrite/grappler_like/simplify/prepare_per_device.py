@@ -117,12 +117,6 @@ def _check_op(node: Node) -> None:
 
 def _check_marker(node: Node, marker: Marker) -> None:
     for operand in node.inputs:
-        if not operand.is_static:
-            raise UnsupportedError(
-                f"{node.origin} takes a tensor of shape {operand.shape}, but the edges and the "
-                "collectives of per_device need every size. Set it with tf.ensure_shape, or use a "
-                "mask in place of a selection."
-            )
         try:
             marker.result_shape(operand.shape)
         except LayoutError as error:

@@ -4,7 +4,7 @@
     ->  a, b = Split(x); y = AddN(Tanh(a), Tanh(b))
 
 A value that differs between devices becomes one copy for each. This is the unsharded function
-against which `dr.check` compares.
+against which `dr.check` compares, and which a SavedModel holds.
 """
 
 import dataclasses
