@@ -68,3 +68,17 @@ def descent(look_up, rate=0.01):
         return found
 
     return step
+
+
+def with_squares(look_up, rate=0.01):
+    """A step that also adds up the squares of the gradient, as Adagrad does."""
+
+    def step(w, squares, ids):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sin(found := look_up(w, ids)))
+        change = tape.gradient(loss, w)
+        squares.scatter_add(tf.IndexedSlices(tf.square(change.values), change.indices))
+        w.scatter_sub(tf.IndexedSlices(rate * change.values, change.indices))
+        return found
+
+    return step

@@ -41,6 +41,32 @@ def test_a_table_and_its_ids_may_share_any_of_their_axes(rows, batch, look_up):
 
 
 @pytest.mark.usefixtures("routed")
+@pytest.mark.parametrize(
+    ("rows", "batch", "skew", "look_up"),
+    [
+        ("(xy)-", "(xy)-", "uniform", lookups.plain),
+        ("(xy)-", "(xy)-", "one row", lookups.masked),
+        ("(xy)-", "y-", "zipf", lookups.pooled),
+        ("y-", "(xy)-", "one owner", lookups.twice),
+    ],
+)
+def test_rows_travel_once_for_their_sums_and_their_squares(rows, batch, skew, look_up):
+    def exchanges(step, *tables):
+        program = compare(step, *tables, ids((13, 5), batch, skew), mesh=XY)
+        floats = [c for c in program.collectives if c.dtype == tf.float32 and c.runs]
+        return [c.kind for c in floats].count("all_to_all")
+
+    paired = exchanges(lookups.with_squares(look_up), table(rows), table(rows))
+    assert 0 < paired <= exchanges(descent(look_up), table(rows))
+
+
+@pytest.mark.parametrize(("rows", "examples"), [(ROWS, 600), (5000, 600), (5000, 12)])
+def test_squares_are_right_also_where_nothing_is_routed(rows, examples):
+    w, step = table(shape=(rows, 6)), lookups.with_squares(lookups.masked)
+    compare(step, w, w, ids((examples, 5), "x-", rows=rows), tol=1e-3)
+
+
+@pytest.mark.usefixtures("routed")
 @pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "complex64"])
 def test_rows_of_any_dtype_and_rank_arrive_bit_for_bit(config, dtype):
     rows = T((ROWS, 2, 3), "x--", dtype)
@@ -113,6 +139,16 @@ def test_the_gradient_takes_the_slots_of_its_lookup():
     program = planned(8, 1)
     assert [c.dtype for c in program.collectives if c.kind == "all_to_all"].count(tf.int32) == 1
     assert sum(node.op == "TopKV2" for node in program.graph.walk()) == 1
+
+
+@pytest.mark.parametrize(("devices", "bag"), [(8, 1), (128, 1), (8, 20)])
+def test_adding_up_squares_too_moves_hardly_more(devices, bag):
+    by_row = layout("x-", dr.Mesh.abstract({"x": devices}))
+    w, squares = (dr.Variable(lambda: tf.zeros([2_000_000, 32]), by_row) for _ in range(2))
+    batch = dr.TensorSpec([512 * devices, bag], tf.int32, by_row)
+    both = dr.function(lookups.with_squares(lookups.pooled)).lower(w, squares, batch)
+    alone = dr.function(descent(lookups.pooled)).lower(w, batch)
+    assert both.bytes_per_device < 1.1 * alone.bytes_per_device
 
 
 def test_uniformly_random_ids_nearly_always_fit_one_round():

@@ -59,9 +59,9 @@ def planned(optimizer, rows, examples=4096):
     return dr.keras.lower(model, *batch)
 
 
-def test_adagrad_adds_one_exchange_to_sgd_however_large_the_table():
+def test_adagrad_moves_as_much_as_sgd_however_large_the_table():
     adagrad = planned("adagrad", 100_000_000)
-    assert adagrad.bytes_per_device < 1.5 * planned("sgd", 200_000).bytes_per_device
+    assert adagrad.bytes_per_device < 1.05 * planned("sgd", 200_000).bytes_per_device
     assert "no zero or NaN" in str(adagrad)
 
 

@@ -18,6 +18,12 @@ def test_routed_ids_take_as_many_rounds_as_they_need(tpu, mesh, rows, look_up):
     assert "all_to_all" in kinds(program)
 
 
+@pytest.mark.usefixtures("routed")
+def test_repeated_ids_send_their_squares_too(tpu, mesh):
+    step, w = lookups.with_squares(lookups.plain), table("(xy)-")
+    assert "all_to_all" in kinds(compare(step, w, w, ids((15, 5), "(xy)-", "zipf"), mesh=mesh))
+
+
 def test_bags_are_pooled_by_their_owners(tpu, mesh):
     w, batch = table("(xy)-", (4001, 6)), ids((15, 5), "(xy)-", rows=4001)
     assert "reduce_scatter" in kinds(compare(descent(lookups.pooled), w, batch, mesh=mesh))

@@ -16,6 +16,9 @@ gradient takes the same slots in the other direction, with those of repeated ids
 The capacity is such that uniformly random ids need one round in 99 calls of 100. Any further rounds
 run in a loop, as often as the device with the fullest message needs, so the answer is exact
 whatever the ids.
+
+Adagrad needs the sum of the squares of an id's gradients too. The owner can square a single one
+itself. Only a repeated id takes a second slot for that, so there are never more slots than ids.
 """
 
 import dataclasses
@@ -36,6 +39,9 @@ from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh
 from tf_dtensor_rewrite.layouts.layout import block_size
 
 _OVERFLOW_CHANCE = 0.01
+
+_SINGLE, _SUM, _SQUARES = _CONTENTS = range(3)
+"""What a slot can hold where squares travel too. Its row r is then asked for as 3 * r + this."""
 
 _ASSUMPTION = "Ids are taken to be uniformly random. Skewed ones take further rounds of all-to-all."
 
@@ -71,11 +77,17 @@ class Owners:
         """The rows in a group."""
         return self.count * self.block
 
-    def capacity(self, ids: int) -> int:
+    def most_slots(self, ids: int, with_squares: bool) -> int:
+        """The slots that the ids for one owner can take at worst."""
+        return min(ids, self.block * (2 if with_squares else 1))
+
+    def capacity(self, ids: int, with_squares: bool = False) -> int:
         """The slots in each message, if every device has this many ids."""
         is_wanted = -math.expm1(ids * math.log1p(-1 / max(self.rows, 2)))
-        slots = _poisson_bound(self.block * is_wanted, _OVERFLOW_CHANCE / self.count**2)
-        return min(slots, ids, self.block)
+        is_single = ids / self.rows * (1 - is_wanted)
+        each = 2 * is_wanted - is_single if with_squares else is_wanted
+        slots = _poisson_bound(self.block * each, _OVERFLOW_CHANCE / self.count**2)
+        return min(slots, self.most_slots(ids, with_squares))
 
     def keys(self, b: Builder, ids: Value) -> Value:
         """Each id's place in its group's blocks, side by side, or -1 if it is in none of them."""
@@ -134,6 +146,21 @@ class Round(NamedTuple):
         sums = self.b.UnsortedSegmentSum(rows, self.slots, self.asked.size)
         return _swap(self.b, self.owners, sums)
 
+    def sums(self, delivered: Value) -> tuple[Value, Value]:
+        """Of slots that hold squares too, the row of each sum or else -1, and the sums."""
+        return self._rows_without(_SQUARES), delivered
+
+    def squares(self, delivered: Value) -> tuple[Value, Value]:
+        """The same for the sums of squares."""
+        b, column = self.b, [self.asked.size, *[1] * (delivered.rank - 1)]
+        is_single = b.reshape(b.Equal(b.FloorMod(self.asked, len(_CONTENTS)), _SINGLE), column)
+        return self._rows_without(_SUM), b.SelectV2(is_single, b.Square(delivered), delivered)
+
+    def _rows_without(self, content: int) -> Value:
+        b, count = self.b, len(_CONTENTS)
+        is_other = b.NotEqual(b.FloorMod(self.asked, count), content)
+        return b.SelectV2(is_other, b.FloorDiv(self.asked, count), -1)
+
 
 Step = Callable[..., Value | None]
 """`step(round, result, *operands)` builds one round, given the result so far or else None."""
@@ -158,28 +185,50 @@ class Dispatch:
     rounds: Value | None
 
     @staticmethod
-    def of(b: Builder, owners: Owners, ids: Value, axes: Axes) -> "Dispatch":
-        """Gives out the slots for a vector of ids."""
-        capacity, keys = owners.capacity(ids.size), owners.keys(b, ids)
+    def of(
+        b: Builder, owners: Owners, ids: Value, axes: Axes, with_squares: bool = False
+    ) -> "Dispatch":
+        """Gives out the slots for a vector of ids.
+
+        Args:
+            with_squares: Whether what is delivered is a row for each id, and then their squares.
+        """
+        capacity, keys = owners.capacity(ids.size, with_squares), owners.keys(b, ids)
         # This is the only sort that every device has. It puts the last owner first, and -1 last.
         ordered, order = b.TopKV2(keys, ids.size)
-        is_mine = b.GreaterEqual(ordered, 0)
+        is_mine, edge = b.GreaterEqual(ordered, 0), b.const([-1], keys.dtype)
         owner = b.FloorDiv(b.Maximum(ordered, 0), owners.block)
-        previous = b.concat([b.const([-1], keys.dtype), b.Slice(ordered, [0], [ids.size - 1])], 0)
-        is_new = b.cast(b.LogicalAnd(is_mine, b.NotEqual(ordered, previous)), keys.dtype)
+        is_first = b.NotEqual(ordered, b.concat([edge, b.Slice(ordered, [0], [ids.size - 1])], 0))
+        taken = b.cast(b.LogicalAnd(is_mine, is_first), keys.dtype)
+        if with_squares:
+            is_last = b.NotEqual(ordered, b.concat([b.Slice(ordered, [1], [-1]), edge], 0))
+            is_repeated = b.LogicalAnd(is_mine, b.LogicalNot(b.LogicalAnd(is_first, is_last)))
+            extra = b.cast(is_repeated, keys.dtype)
+            taken = b.Mul(taken, b.AddV2(extra, 1))
 
-        loads = _summed_at(b, owner, is_new, owners.count)
+        loads = _summed_at(b, owner, taken, owners.count)
         starts = b.Cumsum(loads, 0, exclusive=True, reverse=True)
-        place = b.Sub(b.Cumsum(is_new, 0), b.AddV2(b.GatherV2(starts, owner, 0), 1))
-        message = b.AddV2(b.Mul(b.FloorDiv(place, capacity), owners.count), owner)
-        tickets = b.AddV2(b.Mul(message, capacity), b.FloorMod(place, capacity))
-        tickets = _summed_at(b, order, b.SelectV2(is_mine, tickets, -1), ids.size)
+        last_place = b.Sub(b.Cumsum(taken, 0), b.AddV2(b.GatherV2(starts, owner, 0), 1))
+
+        def tickets_for(place: Value, has_one: Value) -> Value:
+            message = b.AddV2(b.Mul(b.FloorDiv(place, capacity), owners.count), owner)
+            tickets = b.AddV2(b.Mul(message, capacity), b.FloorMod(place, capacity))
+            return _summed_at(b, order, b.SelectV2(has_one, tickets, -1), ids.size)
+
+        rows = b.FloorMod(keys, owners.block)
+        if with_squares:
+            second, rows = tickets_for(last_place, is_repeated), b.Mul(rows, len(_CONTENTS))
+            tickets = b.concat([tickets_for(b.Sub(last_place, extra), is_mine), second], 0)
+            for_sums = b.SelectV2(b.Less(second, 0), b.AddV2(rows, _SINGLE), b.AddV2(rows, _SUM))
+            rows = b.concat([for_sums, b.AddV2(rows, _SQUARES)], 0)
+        else:
+            tickets = tickets_for(last_place, is_mine)
 
         rounds = None
-        if capacity < min(ids.size, owners.block):
+        if capacity < owners.most_slots(ids.size, with_squares):
             fullest = abstract.all_reduce(b, b.Max(loads, 0), axes, "Max")
             rounds = b.FloorDiv(b.AddV2(fullest, capacity - 1), capacity)
-        return Dispatch(owners, axes, capacity, b.FloorMod(keys, owners.block), tickets, rounds)
+        return Dispatch(owners, axes, capacity, rows, tickets, rounds)
 
     def run(self, b: Builder, step: Step, *operands: Value) -> Value | None:
         """Builds the first round, and a loop for the others. Returns the last one's result."""

@@ -19,11 +19,15 @@ POOL_SEGMENTS = "PoolSegments"
 """The same for bags of any length: the ids are a vector, and `segments` names each one's bag."""
 
 UPDATE_ROWS = "ResourceUpdateRows"
-"""`table[ids] += rows * weights / divisor[ids]`, or `-=`. It skips an id outside the table. The
-rows and the weights broadcast against the ids, and a division by zero gives zero."""
+"""`table[ids] += rows * weights * scale / divisor[ids]`, or `-=`. It skips an id outside the table.
+The rows and the weights broadcast against the ids, and a division by zero gives zero. With
+`squares` it adds the square of `rows * weights` instead."""
+
+PAIRED = "_paired"
+"""Marks two updates of which one squares the other's rows. Those rows travel only once."""
 
 UPDATE_SEGMENTS = "ResourceUpdateSegments"
-"""The same for bags of any length: `table[ids] += bags[segments] * weights`, or `-=`."""
+"""An update by bags of any length: `table[ids] += bags[segments] * weights`, or `-=`."""
 
 _TYPES = 'attr { name: "T" type: "type" } attr { name: "Tindices" type: "type" }'
 _IDS = 'input_arg { name: "ids" type_attr: "Tindices" }'
@@ -43,7 +47,8 @@ SIGNATURES = {
         attr {{ name: "skips" type: "bool" }} {_TYPES}""",
     UPDATE_ROWS: f"""input_arg {{ name: "table" type: DT_RESOURCE }} {_IDS}
         input_arg {{ name: "rows" type_attr: "T" }} input_arg {{ name: "weights" type_attr: "T" }}
-        input_arg {{ name: "divisor" type_attr: "T" }}
+        input_arg {{ name: "divisor" type_attr: "T" }} input_arg {{ name: "scale" type_attr: "T" }}
+        attr {{ name: "squares" type: "bool" }}
         attr {{ name: "subtracts" type: "bool" }} {_TYPES} is_stateful: true""",
     UPDATE_SEGMENTS: f"""input_arg {{ name: "table" type: DT_RESOURCE }} {_IDS}
         input_arg {{ name: "bags" type_attr: "T" }} input_arg {{ name: "weights" type_attr: "T" }}

@@ -14,6 +14,7 @@ from tf_dtensor_rewrite.collectives.dispatch import Round, flattened
 from tf_dtensor_rewrite.graph import Builder, Node, Value
 from tf_dtensor_rewrite.graph.lookup_ops import (
     CHECK_IDS,
+    PAIRED,
     POOL_ROWS,
     POOL_SEGMENTS,
     UPDATE_ROWS,
@@ -123,7 +124,7 @@ def update_segments(node: Node) -> Rule:
 @rule(UPDATE_ROWS)
 def update_rows(node: Node) -> Rule:
     """Whichever axes shard the ids, the op itself brings each update to the devices of its row."""
-    (table, ids, rows, weights, divisor), (items, columns) = node.inputs, _letters(node)
+    (table, ids, rows, weights, divisor, _), (items, columns) = node.inputs, _letters(node)
     given = [
         _broadcast_term(v, items + columns, ids.sizes + table.sizes[1:]) for v in (rows, weights)
     ]
@@ -155,7 +156,7 @@ def _sparse_bytes(route: Route, bag: int) -> float:
 
 
 def _update(site: Site) -> list[Value]:
-    b, route, (table, _, rows, weights, divisor) = site.b, route_at(site), site.inputs
+    route, (rows, weights) = route_at(site), site.inputs[2:4]
     ids = site.masked(1, -1)
     if route is None or site.mesh.count(route.item_axes) == 1:
         return _on_blocks(site, {1: _local_ids(site, ids)})
@@ -168,14 +169,24 @@ def _update(site: Site) -> list[Value]:
     )
     if not route.is_routed:
         return _on_blocks(site, {1: _local_ids(site, ids), 2: rows, 3: weights})
-
-    def apply(turn: Round, _: None, table: Value, updates: Value, divisor: Value) -> None:
-        b, attrs = turn.b, site.node.attrs | {"Tindices": turn.asked.dtype}
-        operands = [table, turn.asked, turn.deliver(updates), b.const(1, updates.dtype), divisor]
-        b.add(UPDATE_ROWS, operands, attrs, [])
-
-    dispatch_at(site, route, ids).run(b, apply, table, _for_each_id(b, ids, rows, weights), divisor)
+    _update_at_owners(site, route, ids, _for_each_id(site.b, ids, rows, weights))
     return []
+
+
+def _update_at_owners(site: Site, route: Route, ids: Value, updates: Value) -> None:
+    """Both of two paired updates send the same messages, which `share_lookups` then sends once."""
+    b, (table, *_, divisor, scale) = site.b, site.inputs
+    is_paired, squares = PAIRED in site.node.attrs, site.node.attrs["squares"]
+
+    def apply(turn: Round, _: None, table: Value, sent: Value, *factors: Value) -> None:
+        b, asked, rows = turn.b, turn.asked, turn.deliver(sent)
+        if is_paired:
+            asked, rows = turn.squares(rows) if squares else turn.sums(rows)
+        attrs = site.node.attrs | {"Tindices": asked.dtype, "squares": False}
+        b.add(UPDATE_ROWS, [table, asked, rows, b.const(1, rows.dtype), *factors], attrs, [])
+
+    sent = b.concat([updates, b.Square(updates)], 0) if is_paired else updates
+    dispatch_at(site, route, ids, with_squares=is_paired).run(b, apply, table, sent, divisor, scale)
 
 
 def _from_replicas(site: Site, route: Route, operand: int, value: Value) -> Value:
@@ -192,11 +203,15 @@ def _for_each_id(b: Builder, ids: Value, rows: Value, weights: Value) -> Value:
 
 def _update_densely(site: Site, route: Route, ids: Value) -> list[Value]:
     """For a batch with more rows than the table."""
-    b, owners, (table, _, rows, weights, divisor) = site.b, route.owners, site.inputs
+    b, owners, (table, _, rows, weights, divisor, scale) = site.b, route.owners, site.inputs
     keys = owners.keys(b, b.reshape(ids, [ids.size]))
-    total = b.UnsortedSegmentSum(_for_each_id(b, ids, rows, weights), keys, owners.reach)
+    updates = _for_each_id(b, ids, rows, weights)
+    updates = b.Square(updates) if site.node.attrs["squares"] else updates
+    total = b.UnsortedSegmentSum(updates, keys, owners.reach)
     total = abstract.reduce_scatter(b, total, owners.group_axes, 0)
     total = abstract.all_reduce(b, total, route.other_item_axes)
+    if scale.tolist() != 1:
+        total = b.Mul(total, scale)
     if divisor.rank:
         total = b.DivNoNan(total, divisor)
     b.op(

@@ -114,8 +114,8 @@ def route_at(site: Site) -> Route | None:
     return rule.route(site.factors, site.mesh, site.axes) if isinstance(rule, RoutingRule) else None
 
 
-def dispatch_at(site: Site, route: Route, ids: Value) -> Dispatch:
+def dispatch_at(site: Site, route: Route, ids: Value, with_squares: bool = False) -> Dispatch:
     """The messages for a block of ids, taken as a vector."""
     used = {axis for axes in site.axes.values() for axis in axes}
     axes = tuple(axis for axis in site.mesh.axes if axis in used)
-    return Dispatch.of(site.b, route.owners, site.b.reshape(ids, [ids.size]), axes)
+    return Dispatch.of(site.b, route.owners, site.b.reshape(ids, [ids.size]), axes, with_squares)

@@ -30,13 +30,14 @@ def way(request):
 
 
 @pytest.mark.usefixtures("gpu_traits", "way")
-def test_no_op_of_a_step_is_left_to_the_host(monkeypatch):
+@pytest.mark.parametrize(("train", "tables"), [(descent, 1), (lookups.with_squares, 2)])
+def test_no_op_of_a_step_is_left_to_the_host(monkeypatch, train, tables):
     graphs, mesh = {}, dr.Mesh(X4)
     monkeypatch.setattr(place_on_host, "is_gpu", bool)
     config = dr.Config(collectives="raw_ops", after_pass=graphs.__setitem__)
     w, batch = table(shape=(4001, 6)), ids((14, 5), "x-", rows=4001)
-    step = dr.function(descent(lookups.masked), config=config)
-    assert step.lower(w.sharded(mesh), batch.sharded(mesh)).graph_def
+    step = dr.function(train(lookups.masked), config=config)
+    assert step.lower(*(x.sharded(mesh) for x in [*[w] * tables, batch])).graph_def
     nodes = [node for node in graphs["open_lookups"].walk() if not node.regions]
     nodes = [node for node in nodes if node.op != "SplitV"]  # A bucket's, of any int64 values.
     assert {n.op for n in nodes if not place_on_host.has_gpu_kernel(n.op, n.attrs)} == set()
@@ -50,6 +51,16 @@ def test_a_step_matches(jit_compile):
         return tf.function(descent(lookups.twice), jit_compile=jit_compile)(w, batch)
 
     compare(step, table(shape=(401, 6)), ids((14, 5), "x-", "zipf", 401), config=RAW_OPS)
+
+
+@pytest.mark.usefixtures("gpu_traits")
+def test_bags_of_any_length_match():
+    def look_up(w, batch):
+        return tf.nn.embedding_lookup_sparse(w, tf.RaggedTensor.from_tensor(batch, padding=0), None)
+
+    compare(
+        descent(look_up), table(shape=(401, 6)), ids((14, 5), "x-", "zipf", 401), config=RAW_OPS
+    )
 
 
 @pytest.mark.usefixtures("gpu_traits", "way")

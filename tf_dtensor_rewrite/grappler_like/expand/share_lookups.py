@@ -1,6 +1,7 @@
 """Lets lookups and their updates share what they can: the work on ids, and their collectives.
 
 First, an update takes over the slots and the messages of ids that its lookup has worked out.
+Two updates with the same rows, as Adagrad makes, send those once.
 
 Second, the lookups of many tables are put in step. The scheduler merges small collectives only if
 they are ready at the same time, but a model is written one table after the other:
@@ -33,7 +34,7 @@ def share_lookups(program: Graph) -> Graph:
         for region in node.regions:
             share_lookups(region)
     if sum(map(_is_collective_of_lookup, program.nodes)) > 1:
-        _merge_work_on_ids(program)
+        _merge_repeated_work(program)
         _put_in_step(program)
     return program
 
@@ -42,16 +43,13 @@ def _is_collective_of_lookup(node: Node) -> bool:
     return node.op in abstract.KINDS and node.origin.op in _LOOKUPS
 
 
-def _merge_work_on_ids(program: Graph) -> None:
+def _merge_repeated_work(program: Graph) -> None:
     seen: dict[Hashable, Node] = {}
 
     def visit(b: Builder, node: Node) -> Sequence[Value] | None:
-        is_on_ids = all(
-            (v.dtype.is_integer or v.dtype.is_bool) and not v.layout for v in node.outputs
-        )
         if node.origin.op not in _LOOKUPS or node.regions or effect(node) != Effect.NONE:
             return None
-        if not is_on_ids or node.op == "Const":
+        if any(value.layout for value in node.outputs) or node.op == "Const":
             return None
         attrs = frozenset(item for item in node.attrs.items() if item[0] != "_why")
         first = seen.setdefault((node.op, node.mesh, attrs, *map(_identity, node.inputs)), node)

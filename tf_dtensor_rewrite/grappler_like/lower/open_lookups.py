@@ -177,22 +177,24 @@ def _is_worth_compiling(node: Node) -> bool:
 
 def _update(b: Builder, node: Node, *, kernel_skips: bool) -> list[Value]:
     """XLA's scatter skips an id outside the table. For TensorFlow's, those are taken out first."""
-    table, ids, rows, weights, last = node.inputs
+    (table, ids, rows, weights), divisor = node.inputs[:4], None
     places = None if kernel_skips else _places(b, ids, table)
     if node.op == UPDATE_SEGMENTS:
-        rows = b.GatherV2(rows, _picked(b, last, ids, places), 0)
-    elif kernel_skips:
-        rows = b.BroadcastTo(rows, ids.sizes + table.sizes[1:])
+        rows = b.GatherV2(rows, _picked(b, node.inputs[4], ids, places), 0)
     else:
-        rows = _picked(b, rows, ids, places)
+        divisor, scale = node.inputs[4:]
+        rows = rows if scale.tolist() == 1 else b.Mul(rows, scale)
+        every = ids.sizes + table.sizes[1:]
+        rows = b.BroadcastTo(rows, every) if kernel_skips else _picked(b, rows, ids, places)
     if not kernel_skips:
         weights = _picked(b, weights, ids, places) if weights.rank else weights
         ids = _picked(b, ids, ids, places)
     if weights.rank:
         rows = b.Mul(rows, weights)
-    if node.op == UPDATE_ROWS and last.rank:
-        # XLA's gather takes the nearest row of the divisor for an id that will be skipped.
-        rows = b.DivNoNan(rows, b.GatherV2(last, ids, 0))
+    if node.attrs.get("squares"):
+        rows = b.Square(rows)
+    if divisor and divisor.rank:  # XLA's gather takes the nearest row for an id that is skipped.
+        rows = b.DivNoNan(rows, b.GatherV2(divisor, ids, 0))
     b.op(
         "ResourceScatterSub" if node.attrs["subtracts"] else "ResourceScatterAdd", table, ids, rows
     )

@@ -13,11 +13,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
-from tf_dtensor_rewrite.graph.lookup_ops import POOL_ROWS, UPDATE_ROWS
+from tf_dtensor_rewrite.graph.lookup_ops import PAIRED, POOL_ROWS, UPDATE_ROWS
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 from tf_dtensor_rewrite.grappler_like.simplify.sparse_division import split_sparse_divisions
 from tf_dtensor_rewrite.grappler_like.simplify.sparse_gradients import parts_of_gradient
 from tf_dtensor_rewrite.grappler_like.simplify.sparse_lookups import pool_sparse_lookups
+from tf_dtensor_rewrite.grappler_like.simplify.sparse_squares import SquaredGradients
 from tf_dtensor_rewrite.grappler_like.simplify.tables import POOLED_DTYPES, SCATTERS, Tables, maker
 from tf_dtensor_rewrite.layouts import Mesh
 
@@ -41,6 +42,7 @@ def _find(graph: Graph, meshes: Mapping[Value, Mesh]) -> None:
     if not any(tables.looked_up(node) or _is_update(tables, node) for node in graph.nodes):
         return
     divisors = split_sparse_divisions(graph, tables)
+    squared = SquaredGradients((n for n in graph.nodes if _is_update(tables, n)), divisors)
     uses = graph.uses()
     bags = {node: bag for node in graph.nodes if (bag := _bag(node, tables, uses))}
     tables.read_in_place(graph, [lookup.inputs[0] for lookup, _ in bags.values()])
@@ -52,7 +54,7 @@ def _find(graph: Graph, meshes: Mapping[Value, Mesh]) -> None:
         elif node in bags and (bag := _bag(node, tables, None)):
             return [_pool(b, node, tables, *bag)]
         elif _is_update(tables, node):
-            _update(b, node, tables, divisors.get(node))
+            _update(b, node, tables, divisors.get(node), squared)
             return []
         return None
 
@@ -102,10 +104,15 @@ def _is_update(tables: Tables, node: Node) -> bool:
     return has_shapes and rows.dtype.is_floating
 
 
-def _update(b: Builder, node: Node, tables: Tables, divisor: Value | None) -> None:
+def _update(
+    b: Builder, node: Node, tables: Tables, divisor: Value | None, squared: SquaredGradients
+) -> None:
     table, one = node.inputs[0], b.const(1, node.inputs[2].dtype)
-    parts = parts_of_gradient(b, *node.inputs[1:])
+    paired = squared.of(b, node)
+    parts = paired.parts if paired else parts_of_gradient(b, *node.inputs[1:])
     checked = [tables.checked(b, table, part.ids) for part in parts]
+    attrs = {"T": one.dtype, "subtracts": node.op.endswith("Sub"), "squares": False}
+    attrs |= {"squares": paired.squares, PAIRED: True} if paired else {}
     for ids, part in zip(checked, parts):
-        attrs = {"T": one.dtype, "Tindices": ids.dtype, "subtracts": node.op.endswith("Sub")}
-        b.add(UPDATE_ROWS, [table, ids, part.rows, part.weights or one, divisor or one], attrs, [])
+        factors = [part.weights or one, divisor or one, paired.scale if paired else one]
+        b.add(UPDATE_ROWS, [table, ids, part.rows, *factors], attrs | {"Tindices": ids.dtype}, [])
