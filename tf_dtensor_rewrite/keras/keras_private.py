@@ -14,8 +14,8 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.name_scope import current_path
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
-from keras.src.backend.tensorflow.trainer import TensorFlowTrainer as Trainer
 from keras.src.legacy.saving import legacy_h5_format
+from keras.src.models.model import Trainer
 from keras.src.saving import saving_lib
 from keras.src.utils import file_utils
 
