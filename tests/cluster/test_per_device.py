@@ -14,7 +14,7 @@ from tests.per_device import CASES, with_gradients
 def test_every_case_between_processes(tmp_path):
     for code, log in launch(["-m", "tests.cluster.test_per_device"], {"worker": 2}, tmp_path, 240):
         assert code == 0, log
-        assert log.count("agrees") == 2 * len(CASES) + 1
+        assert log.count("agrees") == 2 * len(CASES) + 2
 
 
 def main():
@@ -35,6 +35,16 @@ def main():
     tf.random.set_seed(0)
     assert len(set(dr.per_device(draw, (), layout("-", mesh))().numpy())) == 16
     print("random numbers: agrees")
+
+    def total(x):
+        tf.debugging.assert_positive(x)
+        return dr.collectives.all_reduce(x, ("y", "x"))
+
+    checked = dr.per_device(total, layout("(yx)", mesh), layout("-", mesh))
+    with pytest.raises(tf.errors.OpError, match="x > 0"):  # Only the last device fails.
+        checked(tf.constant([1.0, 1.0, 1.0, -1.0]))
+    assert_holds(checked(tf.ones([4])), [4.0])
+    print("an error on one device: agrees")
 
 
 if __name__ == "__main__":

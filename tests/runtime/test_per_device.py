@@ -257,6 +257,7 @@ def test_a_memory_limit_recomputes_the_body():
     plain, config = deep(lambda x: tf.sin(plain_centred(x))), dr.Config(memory_limit=limit)
     program = agree(by_hand, plain, x, mesh=MESH, config=config)
     assert program.recomputed and program.peak_bytes_per_device <= limit
+    assert any("/recomputed/" in node.name for node in program.graph_def.node)
 
 
 def test_the_search_lays_out_what_is_around_the_call():
@@ -412,3 +413,23 @@ def test_a_keras_layer_is_built_trained_and_exported(tmp_path):
     by_hand.export(str(tmp_path), verbose=False)
     loaded = tf.saved_model.load(str(tmp_path))
     np.testing.assert_allclose(loaded.serve(x), plain(x), atol=1e-5)
+
+
+def test_a_sparse_lookup_of_each_devices_own_ids():
+    def bags(ids, table):
+        sparse = tf.sparse.from_dense(tf.concat([ids, tf.ones_like(ids[:, :1])], 1))
+        return tf.ensure_shape(
+            tf.nn.embedding_lookup_sparse(table, sparse, None), [ids.shape[0], 4]
+        )
+
+    def step(wrap):
+        def run(ids, table):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.sin(wrap(lambda own: bags(own, table))(ids)))
+            table.assign_sub(tf.convert_to_tensor(tape.gradient(loss, table)))
+            return loss
+
+        return run
+
+    inputs = T((8, 3), "x-", "int64", high=3), T((8, 4), "x-", variable=True)
+    agree(step(lambda f: dr.per_device(f, ROWS, ROWS)), step(lambda f: f), *inputs, mesh=MESH)

@@ -27,3 +27,14 @@ def test_a_ring_is_the_permutation_of_xla(tpu, mesh):
 def test_each_core_draws_its_own_numbers(tpu, mesh):
     draw = dr.per_device(lambda: tf.random.uniform([4]), (), layout("(xy)", mesh))
     assert len(set(draw().numpy())) == 32
+
+
+def test_each_core_checks_its_own_block(tpu, mesh):
+    def body(x):
+        tf.debugging.assert_less(x, 15.0, "too large")
+        return dr.collectives.all_reduce(x, ("x", "y"))
+
+    checked = dr.per_device(body, layout("(xy)", mesh), layout("-", mesh))
+    assert checked(tf.ones([16])).numpy().tolist() == [8, 8]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
+        checked(tf.range(16.0))

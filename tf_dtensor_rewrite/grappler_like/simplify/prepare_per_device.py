@@ -1,6 +1,6 @@
 """Checks the body of each `per_device` call, and leaves in it only ops that a device can run alone.
 
-    y = ResourceGather(v, ids)           ->    y = GatherV2(Read(v), ids)
+    y = ResourceGather(v, ids)           ->    y = GatherV2(enter(Read(v)), ids)
     While(...) { w = Read(v); ... }      ->    w = Read(v); While(..., w) { ... }
     a = enter(x, [data, -])              ->    a = enter(Relayout(x, [data, -]))
 
@@ -15,8 +15,8 @@ from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.inference import ITEM_FOR_ITEM
 from tf_dtensor_rewrite.graph.ir import LOOPS
-from tf_dtensor_rewrite.graph.ops import Effect, effect
-from tf_dtensor_rewrite.graph.per_device import Marker, has_markers, is_per_device
+from tf_dtensor_rewrite.graph.ops import PER_DEVICE, Effect, effect
+from tf_dtensor_rewrite.graph.per_device import MARKER, Marker, has_markers, is_per_device
 from tf_dtensor_rewrite.grappler_like.simplify.separate_saved import separate_saved
 from tf_dtensor_rewrite.grappler_like.simplify.variation import infer_variation
 
@@ -33,7 +33,7 @@ def prepare_per_device(graph: Graph) -> Graph:
         raise UnsupportedError(
             "A value that differs between devices leaves per_device other than as its result."
         )
-    return rewrite_nodes(graph, _pin_edge)
+    return rewrite_nodes(rewrite_nodes(graph, _enter_reads), _pin_edge)
 
 
 def _gather_from_value(b: Builder, node: Node) -> list[Value] | None:
@@ -134,6 +134,17 @@ def _check_marker(node: Node, marker: Marker) -> None:
                 "dimension over those axes in out_layouts, or combine the values with all_reduce "
                 "or all_gather. If they are equal by construction, pass check_replicas=False."
             )
+
+
+def _enter_reads(b: Builder, node: Node) -> None:
+    """Hides that a value is a variable's, or a lookup in it would be shared among the devices."""
+    variation = next((value.variation for value in node.outputs if value.variation), None)
+    if variation is None or node.regions or Marker.of(node):
+        return
+    for index, value in enumerate(node.inputs):
+        if value.node and value.node.op == "ReadVariableOp" and value.is_static:
+            attrs = {"T": value.dtype, MARKER: Marker("enter", variation.mesh)}
+            node.inputs[index] = b.op(PER_DEVICE, [value], **attrs)
 
 
 def _pin_edge(b: Builder, node: Node) -> list[Value] | None:
