@@ -12,16 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_dtensor_rewrite import tf_private
-from tf_dtensor_rewrite.collectives import carriers, messages
+from tf_dtensor_rewrite.collectives import any_size, carriers, messages
 from tf_dtensor_rewrite.collectives.block import cut
 from tf_dtensor_rewrite.collectives.groups import Instance, Instances, members
-from tf_dtensor_rewrite.graph import Builder, Graph, Value
+from tf_dtensor_rewrite.graph import Builder, Value
 from tf_dtensor_rewrite.layouts.devices import is_local, own_host
-
-# An instance keeps the shape of its first run. So a message whose length varies is padded to one
-# of these numbers of bytes, and each of them has an instance of its own.
-_CAPACITIES = 1 << np.arange(4, messages.MAX_BYTES.bit_length(), dtype=np.int64)
 
 
 class Broadcast(NamedTuple):
@@ -101,45 +96,21 @@ class Link:
     def _carry_dynamic(self, b: Builder, value: Value) -> Value:
         shape = self._carry_static(b, self._at_sender(b).Shape(value, out_type=tf.int64))
         count = b.Mul(b.Prod(shape, [0], keep_dims=True), value.dtype.size)
+        nothing = b.const([], tf.uint8)
+        own = b.Reshape(carriers.to_bytes(b, value), [-1]) if self.is_sending else nothing
+        data = any_size.in_messages(b, own, count, nothing, self._carry_message)
         if self.is_sending:
-            self._carry_bytes(b, b.Reshape(carriers.to_bytes(b, value), [-1]), count)
             return value
-        data = self._carry_bytes(b, b.const([], tf.uint8), count)
-        if value.dtype.size > 1:
-            data = b.Reshape(data, [-1, value.dtype.size])
-        return _with_shape(b.Reshape(carriers.from_bytes(b, data, value.dtype), shape), value)
+        return _with_shape(any_size.from_bytes(b, data, shape, value.dtype), value)
 
-    def _carry_bytes(self, b: Builder, data: Value, count: Value) -> Value:
-        """A loop that sends `count` bytes of `data`. At the receiver's end it appends them."""
-
-        def state() -> list[Value]:
-            return [Value(tf.int64, (1,)), Value(tf.int64, (1,)), Value(tf.uint8, (None,))]
-
-        cond, body = Graph(state(), name="bytes_remain"), Graph(state(), name="carry_bytes")
-        inner = Builder(cond.nodes).on(own_host())
-        cond.results = [inner.Reshape(inner.Less(*cond.params[:2]), [])]
-        inner, (done, total, held) = Builder(body.nodes).on(own_host()), body.params
-        size = inner.Minimum(inner.Sub(total, done), messages.MAX_BYTES)
+    def _carry_message(self, b: Builder, message: Value, size: Value, received: Value) -> Value:
+        """The sender's `size` bytes arrive as the sum of those and of the receiver's zeros."""
+        operands = any_size.operands(b, message, size, self.instances, self.hosts)
+        summed = b.CollectiveReduceV2(*operands, [], merge_op="Add", final_op="Id")
         if self.is_sending:
-            self._carry_message(inner, inner.Slice(held, done, size), size)
-        else:
-            message = self._carry_message(inner, inner.const([], tf.uint8), size)
-            held = inner.concat([held, message], 0)
-        body.results = [inner.AddV2(done, size), total, held]
-        inputs = [b.const([0], tf.int64), count, data]
-        attrs = tf_private.RUN_ACROSS_DEVICES
-        return b.add("While", inputs, attrs, state(), (cond, body)).outputs[2]
-
-    def _carry_message(self, b: Builder, data: Value, size: Value) -> Value:
-        """The sender's `size` bytes, as the sum of those and of the receiver's zeros."""
-        bucket = b.Sum(b.cast(b.Less(_CAPACITIES, size), tf.int32), [0])
-        missing = b.Sub(b.GatherV2(_CAPACITIES, bucket, 0), b.Shape(data, out_type=tf.int64))
-        padded = b.concat([data, b.Fill(missing, b.const(0, tf.uint8))], 0)
-        words = b.Bitcast(b.Reshape(padded, [-1, 8]), type=tf.int64)
-        group_size, group_key, first_key = self.instances.take(self.hosts, len(_CAPACITIES))
-        keys = group_size, group_key, b.AddV2(bucket, first_key)
-        summed = b.CollectiveReduceV2(words, *keys, [], merge_op="Add", final_op="Id")
-        return b.Slice(b.Reshape(carriers.to_bytes(b, summed), [-1]), b.const([0], tf.int64), size)
+            return received
+        data = b.Reshape(carriers.to_bytes(b, summed), [-1])
+        return b.concat([received, b.Slice(data, b.const([0], tf.int64), size)], 0)
 
     def _carry_serialised(self, b: Builder, value: Value) -> Value:
         text = self._at_sender(b).SerializeTensor(value)

@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_dtensor_rewrite.collectives import abstract, carriers, kernels
+from tf_dtensor_rewrite.collectives import abstract, any_size, carriers, kernels
 from tf_dtensor_rewrite.collectives.backend import Group, PerDevice
 from tf_dtensor_rewrite.collectives.groups import FIRST_SHARED_KEY, Instances
 from tf_dtensor_rewrite.collectives.links import Broadcast, Link
@@ -151,7 +151,12 @@ class RawOpsBackend:
         return rows.map(b, lambda matrix: permute_rows(b, matrix, orders[b.device].block_at_rank))
 
     def _send_copies(self, b: Builder, group: Group) -> Parts:
-        """Gives each device all the operands, without a kernel."""
+        """Gives each device all the operands, which no kernel takes as they are."""
+        if _has_numbers_of_any_size_on_hosts(group):
+            ((host, order),) = self.kernels.row_orders(b, group).items()
+            ranked = any_size.gather(b.on(host), group.operand, self.instances, group.devices)
+            stack = permute_rows(b, ranked, order.rank_of_block)
+            return {host: b.Unpack(stack, num=len(group.devices))}
         copies = {d: [value] * len(group.devices) for d, value in group.values.items()}
         return self._send_each(b, group, copies)
 
@@ -179,6 +184,14 @@ def _fits_kernels(group: Group) -> bool:
     """Whether a kernel can take the operands. Its first run fixes their shape for good."""
     value = group.operand
     return carriers.has_carrier(value.dtype) and value.is_static and value.size > 0
+
+
+def _has_numbers_of_any_size_on_hosts(group: Group) -> bool:
+    """Whether each member is a process's host, and only the run knows the operands' sizes."""
+    value = group.operand
+    is_on_hosts = len(group.devices) > 1 and all(d == host_of(d) for d in group.devices)
+    has_unknown_size = value.shape is not None and not value.is_static
+    return is_on_hosts and has_unknown_size and carriers.has_carrier(value.dtype)
 
 
 def _part_shape(group: Group, split: int) -> Shape:
