@@ -58,6 +58,7 @@ def pool_sparse_lookups(graph: Graph, tables: Tables) -> None:
     users = graph.users()
     spread: dict[Value, Mesh] = {}  # The segments of each lookup, with the mesh of its table.
     pooled_ids: set[Value] = set()
+    gathered: dict[Value, Value] = {}  # Every device needs all the segments, but only once.
 
     def pool(b: Builder, node: Node) -> Sequence[Value] | None:
         measured = node.inputs[0] if node.op == "Shape" else None
@@ -65,13 +66,19 @@ def pool_sparse_lookups(graph: Graph, tables: Tables) -> None:
             length = b.Shape(rows.ids, out_type=node.output.dtype)  # A gradient asks for this.
             return [b.concat([length, b.const(rows.table.sizes[1:], length.dtype)], 0)]
         if rows := _pooled(node, tables):
-            spread[_plain(_segments(node))] = tables.mesh(rows.table)
+            segments, mesh = _segments(node), tables.mesh(rows.table)
+            gathered[segments] = gathered.get(segments) or _gathered_segments(b, segments, mesh)
+            spread[_plain(segments)] = mesh
             pooled_ids.add(rows.ids)
-            return [_pool(b, node, tables, rows, _bag_count(node, users[node.output]))]
+            count = _bag_count(node, users[node.output])
+            return [_pool(b, node, tables, rows, gathered[segments], count)]
+        if node.op.startswith("SparseSegment") and (whole := gathered.get(node.inputs[2])):
+            node.inputs[2], node.attrs = whole, node.attrs | {"Tsegmentids": whole.dtype}
         if node.op in SCATTERS and tables.handle(table := node.inputs[0]):
             parts = gradients_by_bag(b, *node.inputs[1:])
             fits = (p.ids in pooled_ids and p.bags.sizes[1:] == table.sizes[1:] for p in parts)
             if parts and all(fits):
+                parts = [p._replace(segments=gathered.get(p.segments, p.segments)) for p in parts]
                 _update(b, node, tables, parts)
                 return []
         return None
@@ -135,15 +142,28 @@ def _gathered(source: Value, indices: Value, tables: Tables) -> _Rows | None:
     return None
 
 
-def _pool(b: Builder, node: Node, tables: Tables, rows: _Rows, count: int | None) -> Value:
-    segments, is_sorted = _segments(node), node.op != "UnsortedSegmentSum"
+def _gathered_segments(b: Builder, segments: Value, mesh: Mesh) -> Value:
+    """The segments on every device, in 32 bits. One that is out of range stays so."""
+    narrow, start = segments, len(b.nodes)
+    if segments.dtype is tf.int64:
+        narrow = b.Maximum(b.Minimum(segments, tf.int32.max), -1)
+    narrow = b.cast(narrow, tf.int32)
+    for step in (step for step in b.nodes[start:] if step.op != "Const"):
+        step.output.symbolic = segments.symbolic
+    return _relayout(b, narrow, Layout.replicated(mesh, 1))
+
+
+def _pool(
+    b: Builder, node: Node, tables: Tables, rows: _Rows, segments: Value, count: int | None
+) -> Value:
+    is_sorted = node.op != "UnsortedSegmentSum"
     given = [] if node.op in SEGMENTS_OPERAND else [b.cast(node.inputs[-1], tf.int32)]
     result = dataclasses.replace(node.output, shape=(count, *rows.table.sizes[1:]))
     if is_sorted:
         sizes = b.EnsureShape(segment_sizes(b, segments, *given), shape=tf.TensorShape([count]))
         given = [b.AddV2(zero_after(b, sizes), count) if count else b.Size(sizes)]
     ids = tables.ids_to_read(b, rows.table, rows.ids)
-    operands = [rows.table, ids, rows.weights, b.cast(segments, tf.int32), given[0]]
+    operands = [rows.table, ids, rows.weights, segments, given[0]]
     bags = tables.pool(b, POOL_SEGMENTS, operands, result, is_sorted=is_sorted)
     layout = _batch_layout([segments, rows.ids], tables.mesh(rows.table), bags.rank)
     bags = _relayout(b, bags, layout) if layout else bags
