@@ -44,10 +44,10 @@ def test_a_table_and_its_ids_may_share_any_of_their_axes(rows, batch, look_up):
 @pytest.mark.parametrize(
     ("rows", "batch", "skew", "look_up"),
     [
-        ("(xy)-", "(xy)-", "uniform", lookups.plain),
-        ("(xy)-", "(xy)-", "one row", lookups.masked),
+        pytest.param("(xy)-", "(xy)-", "uniform", lookups.plain, marks=pytest.mark.slow),
+        pytest.param("(xy)-", "(xy)-", "one row", lookups.masked, marks=pytest.mark.slow),
         ("(xy)-", "y-", "zipf", lookups.pooled),
-        ("y-", "(xy)-", "one owner", lookups.twice),
+        pytest.param("y-", "(xy)-", "one owner", lookups.twice, marks=pytest.mark.slow),
     ],
 )
 def test_rows_travel_once_for_their_sums_and_their_squares(rows, batch, skew, look_up):

@@ -65,6 +65,7 @@ def main():
         check_collectives(mesh, dtype)
     check_sums(mesh)
     check_unknown_sizes(mesh)
+    check_unknown_sizes(dr.Mesh({"x": 2}, [mesh.devices[0], mesh.devices[1]]))  # The two hosts.
 
 
 if __name__ == "__main__":

@@ -161,9 +161,16 @@ def feature(seed, rows, empty_at_end=0):
         (unsafe, "ragged", [10, 7, 9]),
         (unsafe, "sparse", [10, 10, 10]),
         (safe, "ragged", [10, 7, 9]),
-        (safe, "sparse", [10, 10, 10]),
-        (lambda w, ids: safe(w, ids.to_sparse()), "ragged", [10, 7, 9]),
-        (lambda w, ids: tf.reduce_sum(tf.gather(w, ids), 1), "ragged", [10, 7, 9]),
+        pytest.param(safe, "sparse", [10, 10, 10], marks=pytest.mark.slow),
+        pytest.param(
+            lambda w, ids: safe(w, ids.to_sparse()), "ragged", [10, 7, 9], marks=pytest.mark.slow
+        ),
+        pytest.param(
+            lambda w, ids: tf.reduce_sum(tf.gather(w, ids), 1),
+            "ragged",
+            [10, 7, 9],
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_bags_of_a_sharded_argument_lie_as_its_rows_do(look_up, kind, sizes):

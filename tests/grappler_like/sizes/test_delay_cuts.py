@@ -50,9 +50,11 @@ def side_by_side(w, kernel, ids):
 
 PADDED = [
     dense,
-    dropped_out,
+    pytest.param(dropped_out, marks=pytest.mark.slow),
     side_by_side,
-    lambda *args: tf.reshape(tf.nn.softmax(dense(*args)), [-1]),
+    pytest.param(
+        lambda *args: tf.reshape(tf.nn.softmax(dense(*args)), [-1]), marks=pytest.mark.slow
+    ),
     lambda *args: (y := dense(*args)) - tf.reduce_max(tf.stop_gradient(y), 0),
 ]
 
@@ -73,6 +75,7 @@ def test_a_mean_counts_only_the_bags_that_tensorflow_makes():
     assert "all_gather" not in [c.kind for c in program.collectives if c.dtype == tf.float32]
 
 
+@pytest.mark.slow
 def test_an_op_that_cannot_be_padded_gets_the_real_rows():
     check(lambda w, kernel, ids: dense(w, kernel, ids)[::-1] @ tf.transpose(kernel), FULL, SHORT)
 
@@ -108,6 +111,7 @@ def test_unequal_numbers_of_bags_raise_before_any_update(model):
     np.testing.assert_array_equal(w.numpy(), TABLE.array())
 
 
+@pytest.mark.slow
 def test_a_tape_outside_the_function_gets_the_gradient():
     mesh, ids, kernel = dr.Mesh(X4), batch(SHORT), KERNEL.plain()
 

@@ -54,6 +54,7 @@ def test_a_step_matches(jit_compile):
 
 
 @pytest.mark.usefixtures("gpu_traits")
+@pytest.mark.slow
 def test_bags_of_any_length_match():
     def look_up(w, batch):
         return tf.nn.embedding_lookup_sparse(w, tf.RaggedTensor.from_tensor(batch, padding=0), None)
