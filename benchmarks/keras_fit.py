@@ -1,6 +1,6 @@
-"""Times distilgpt2's `fit` and `generate` on four logical devices beside plain Keras, interleaved.
+"""Times distilgpt2's `model(x)`, `generate` and `fit` on four logical devices beside plain Keras.
 
-python -m benchmarks.keras_fit [--parallelism tensor,fsdp,data] [--batch 4] [--length 64]
+python -m benchmarks.keras_fit [--parallelism tensor,fsdp,both] [--batch 4] [--length 64]
 """
 
 import argparse
@@ -16,14 +16,16 @@ import numpy as np
 
 import tf_dtensor_rewrite as dr
 from benchmarks.__main__ import timed
-from examples.keras_language_model import TENSOR_PARALLEL
+from tf_dtensor_rewrite.keras import Parallel
 
 DEVICES = 4
 PROMPT_LENGTH = 8
 PARALLELISMS = {
-    "tensor": (TENSOR_PARALLEL, None),
-    "fsdp": ("fsdp", "devices"),
-    "data": ({}, "devices"),
+    "tensor": ({"model": 4}, Parallel(tensor="model"), None),
+    "fsdp": ({"data": 4}, Parallel(fsdp="data"), "data"),
+    "both": ({"data": 2, "model": 2}, Parallel(tensor="model", fsdp="data"), "data"),
+    "zero": ({"data": 4}, Parallel(optimizer="data"), "data"),
+    "data": ({"data": 4}, Parallel(), "data"),
 }
 
 
@@ -32,8 +34,8 @@ def load(name: str) -> keras.Model:
     model = keras_hub.models.CausalLM.from_preset("hf://distilbert/distilgpt2", preprocessor=None)
     model.compile(optimizer=keras.optimizers.Adam(5e-5), sampler="greedy")
     if name in PARALLELISMS:
-        layouts, batch_axis = PARALLELISMS[name]
-        dr.keras.distribute(model, dr.Mesh({"devices": DEVICES}), layouts, batch_axis=batch_axis)
+        axes, parallel, batch_axis = PARALLELISMS[name]
+        dr.keras.distribute(model, dr.Mesh(axes), parallel, batch_axis=batch_axis)
     return model
 
 
@@ -54,6 +56,11 @@ def fit(model: keras.Model, tokens: np.ndarray) -> tuple[float, Any]:
 def generate(model: keras.Model, tokens: np.ndarray) -> tuple[float, Any]:
     prompts = {"token_ids": tokens, "padding_mask": np.indices(tokens.shape)[1] < PROMPT_LENGTH}
     return timed(lambda: model.generate(prompts, stop_token_ids=None)["token_ids"])
+
+
+def call(model: keras.Model, tokens: np.ndarray) -> tuple[float, Any]:
+    seconds, logits = timed(lambda: model({"token_ids": tokens, "padding_mask": tokens >= 0}))
+    return seconds, np.max(logits, -1)
 
 
 def compare(title: str, runs: dict[str, Callable[[], Any]], rounds: int, rtol: float) -> None:
@@ -87,7 +94,11 @@ def main() -> None:
 
     models = {name: load(name) for name in ["plain", *names]}
     tokens = np.random.default_rng(0).integers(0, 50257, (flags.batch, flags.length), "int32")
-    for use, rounds, rtol in (generate, 2, 0.0), (fit, flags.rounds, 1e-3):
+    for use, rounds, rtol in (
+        (call, flags.rounds, 1e-3),
+        (generate, 2, 0.0),
+        (fit, flags.rounds, 1e-3),
+    ):
         runs = {name: functools.partial(use, model, tokens) for name, model in models.items()}
         compare(use.__name__, runs, rounds, rtol)
 

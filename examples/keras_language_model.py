@@ -17,7 +17,6 @@ import numpy as np
 
 import tf_dtensor_rewrite as dr
 
-DEVICES = 4
 PROMPTS = ["The capital of France is", "A matrix can be split"]
 CORPUS = [
     "A mesh arranges devices along named axes, and a layout maps dimensions to those axes.",
@@ -25,27 +24,6 @@ CORPUS = [
     "A product of two sharded matrices leaves partial sums, which the devices then add up.",
     "The sharded model gives the answers that the plain model gives on one device.",
 ]
-
-TENSOR_PARALLEL = {
-    "embedding/embeddings": ["devices", None],
-    "(query|key|value)/kernel": [None, "devices", None],
-    "attention_output/kernel": ["devices", None, None],
-    "(intermediate|gate)_dense/kernel": [None, "devices"],
-    "output_dense/kernel": ["devices", None],
-}
-
-
-def distribute(model: keras.Model, parallelism: str) -> None:
-    mesh = dr.Mesh({"devices": DEVICES})
-    if parallelism == "fsdp":
-        dr.keras.distribute(model, mesh, "fsdp", batch_axis="devices")
-        return
-    layouts = dict(TENSOR_PARALLEL)
-    if getattr(model.backbone, "num_key_value_heads", DEVICES) % DEVICES:
-        # The heads would not divide, so attention's weights are split along the width instead.
-        layouts["(query|key|value)/kernel"] = ["devices", None, None]
-        layouts["attention_output/kernel"] = [None, None, "devices"]
-    dr.keras.distribute(model, mesh, layouts)
 
 
 def load(preset: str, length: int) -> keras.Model:
@@ -78,11 +56,12 @@ def largest_share(model: keras.Model) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--preset", default="hf://distilbert/distilgpt2")
-    parser.add_argument("--parallelism", choices=["tensor", "fsdp"], default="tensor")
+    parser.add_argument("--tensor", type=int, default=2, help="devices of tensor parallelism")
+    parser.add_argument("--fsdp", type=int, default=2, help="devices of FSDP")
     parser.add_argument("--length", type=int, default=24, help="tokens in a sequence")
     parser.add_argument("--steps", type=int, default=3)
     flags = parser.parse_args()
-    dr.configure_cpu_devices(DEVICES)
+    dr.configure_cpu_devices(flags.fsdp * flags.tensor)
 
     print("Unsharded:")
     model = load(flags.preset, flags.length)
@@ -90,9 +69,11 @@ def main() -> None:
     del model
     gc.collect()
 
-    print(f"Sharded over {DEVICES} devices ({flags.parallelism}):")
+    mesh = dr.Mesh({"data": flags.fsdp, "model": flags.tensor})
+    print(f"Sharded over {mesh.size} devices:")
     model = load(flags.preset, flags.length)
-    distribute(model, flags.parallelism)
+    dr.keras.distribute(model, mesh, dr.keras.Parallel(tensor="model", fsdp="data"))
+    print(*(f"  {path}: {specs}" for path, specs in dr.keras.layout_map(model).items()), sep="\n")
     texts, losses = generate_and_tune(model, flags.length, flags.steps)
     print(f"  the fullest device holds {largest_share(model):.1%} of weights and optimizer state")
 

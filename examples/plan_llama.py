@@ -22,14 +22,7 @@ GIB = 2**30
 LLAMA_8B = {"num_layers": 32, "hidden_dim": 4096, "intermediate_dim": 14336, "num_query_heads": 32}
 LLAMA_70B = {"num_layers": 80, "hidden_dim": 8192, "intermediate_dim": 28672, "num_query_heads": 64}
 
-FSDP_AND_TENSOR = {
-    "token_embedding/embeddings": ["tensor", "data"],
-    "reverse_embeddings": ["data", "tensor"],
-    "(query|key|value)/kernel": ["data", "tensor", None],
-    "attention_output/kernel": ["tensor", None, "data"],
-    "(intermediate|gate)_dense/kernel": ["data", "tensor"],
-    "output_dense/kernel": ["tensor", "data"],
-}
+FSDP_AND_TENSOR = dr.keras.Parallel(tensor="tensor", fsdp="data")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ tensor parallelism, as in `plan_llama.py`.
 
 import time
 
-from plan_llama import FSDP_AND_TENSOR, GIB, SetUp, plan
+from plan_llama import GIB, SetUp, plan
 
 import tf_dtensor_rewrite as dr
 
@@ -18,7 +18,7 @@ LLAMA_405B = SetUp(
     batch=256,
     length=8192,
     published=72.7,
-    layouts=dr.keras.Parallel(stages="stage", overrides=FSDP_AND_TENSOR),
+    layouts=dr.keras.Parallel(tensor="tensor", fsdp="data", stages="stage"),
 )
 
 if __name__ == "__main__":

@@ -25,6 +25,10 @@ def _is_at_least(value: Any, kind: type, least: int) -> bool:
     return is_of_kind and bool(value >= least)
 
 
+def _are_names(names: Any) -> bool:
+    return isinstance(names, Sequence) and all(isinstance(name, str) for name in names)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """How a function is partitioned. No option changes what it computes, but for rounding.
@@ -38,6 +42,8 @@ class Config:
             and recomputed until its plan fits. A real run can take more than its plan.
         microbatches: Into how many parts the batch is split in time.
         schedule: The order in which the stages of a pipeline run those parts.
+        sequence_parallel: The axis of tensor parallelism, or the axes. The tokens are split over
+            them between sharded layers, which saves memory at the same traffic.
         uneven: Whether a size that its shard count does not divide is padded or refused.
         bf16_max_group_size: The most devices that add bfloat16 values without going to float32.
             By default DTENSOR_REDUCE_IN_BFLOAT16_MAX_GROUP_SIZE, or else 8.
@@ -53,6 +59,7 @@ class Config:
     memory_limit: float | None = None
     microbatches: int = 1
     schedule: PipelineSchedule = "auto"
+    sequence_parallel: str | Sequence[str] = ()
     uneven: Uneven = "pad"
     bf16_max_group_size: int = dataclasses.field(default_factory=_default_bf16_max_group_size)
     oplist: str | Sequence[str] = ()
@@ -77,10 +84,13 @@ class Config:
         is_limit = self.memory_limit is None or _is_at_least(self.memory_limit, numbers.Real, 1)
         self._require("memory_limit", is_limit, "give the bytes that a device may hold, as 16e9")
         names = self.oplist.split(",") if isinstance(self.oplist, str) else self.oplist
-        are_names = isinstance(names, Sequence) and all(isinstance(name, str) for name in names)
-        self._require("oplist", are_names, "give op types, as ('AddV2', 'Sub')")
+        self._require("oplist", _are_names(names), "give op types, as ('AddV2', 'Sub')")
         types = tuple(name.strip().removeprefix("tf.") for name in names if name.strip())
         object.__setattr__(self, "oplist", types)
+        given = self.sequence_parallel
+        axes = (given,) if isinstance(given, str) else given
+        self._require("sequence_parallel", _are_names(axes), "give a mesh axis, as 'model'")
+        object.__setattr__(self, "sequence_parallel", tuple(axes))
 
     def _require(self, field: str, holds: bool, advice: str) -> None:
         if not holds:

@@ -39,6 +39,8 @@ T5 = {
     "(query|key|value|input|gate)_projector/kernel": [None, "model"],
     "output_projector/kernel": ["model", None],
 }
+UNTIED = {"reverse_embeddings": [None, "model"]}
+EXPERTS = {"expert_feedforward.*": ["model", None, None], "/embeddings": ["model", None]}
 CHANNELS = {"conv.*/kernel": [None, None, None, "model"]}
 SIZES = {"vocabulary_size": VOCABULARY, "num_layers": 1, "hidden_dim": 16, "intermediate_dim": 24}
 GROUPED = SIZES | {"num_query_heads": 4, "num_key_value_heads": 2, "dropout": 0.1}
@@ -137,10 +139,8 @@ def recommender():
 _NEXT = np.roll(TOKENS, -1, axis=1)
 ARCHITECTURES = {
     "gpt2": Architecture(gpt2, TEXT, _NEXT, TRANSFORMER),
-    "llama": Architecture(llama, TEXT, _NEXT, TRANSFORMER),
-    "mixtral": Architecture(
-        mixtral, TEXT, _NEXT, ATTENTION | {"expert_feedforward.*": ["model", None, None]}
-    ),
+    "llama": Architecture(llama, TEXT, _NEXT, TRANSFORMER | UNTIED),
+    "mixtral": Architecture(mixtral, TEXT, _NEXT, ATTENTION | EXPERTS | UNTIED),
     "gemma": Architecture(gemma, TEXT, _NEXT, GEMMA),
     "t5": Architecture(t5, DECODER | {f"encoder_{k}": v for k, v in TEXT.items()}, _NEXT, T5),
     "whisper": Architecture(whisper, DECODER | {"encoder_features": SPEECH}, _NEXT, TRANSFORMER),
@@ -149,7 +149,7 @@ ARCHITECTURES = {
         vit,
         IMAGES,
         LABELS,
-        ATTENTION | {"dense_1/kernel": [None, "model"], "dense_2/kernel": ["model", None]},
+        ATTENTION | {"(dense_1|predictions)/kernel": [None, "model"], "dense_2/kernel": ["model", None]},
     ),
     "resnet": Architecture(resnet, IMAGES, LABELS, CHANNELS),
     "mobilenet": Architecture(

@@ -19,6 +19,9 @@ ANNOTATIONS = LIKES | {"Relayout", "CopyToMesh"}
 RELAYOUT, COPY, COPY_LIKE = "_relayout", "_copy_to_mesh", "_copy_like"
 """Attributes that mark an Identity as an annotation."""
 
+AFTERWARDS = "_afterwards"
+"""Marks a Relayout that asks nothing of the op before it, which is divided as without it."""
+
 NATIVE = "_native"
 """Marks an annotation that came as one of DTensor's own ops, so that it is written back as one."""
 

@@ -48,6 +48,9 @@ READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "Vari
 VIEWS = frozenset({"Reshape", "ExpandDims", "Squeeze"})
 """Ops that give their first operand another shape, and move nothing."""
 
+GATHERS = frozenset({"GatherV2", "ResourceGather"})
+"""Ops that pick rows by index."""
+
 PRODUCTS = frozenset({"MatMul", "BatchMatMulV2", "Einsum"})
 
 MEETINGS = ("Collective", "Send", "Recv")

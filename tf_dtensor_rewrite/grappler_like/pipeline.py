@@ -39,6 +39,7 @@ from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.grappler_like.plan.plan_sharding import plan_sharding
 from tf_dtensor_rewrite.grappler_like.plan.propagate_layouts import propagate_layouts
 from tf_dtensor_rewrite.grappler_like.plan.reorder_rows import reorder_rows
+from tf_dtensor_rewrite.grappler_like.plan.sequence_parallel import sequence_parallel
 from tf_dtensor_rewrite.grappler_like.schedule.regather_weights import regather_weights
 from tf_dtensor_rewrite.grappler_like.schedule.schedule import schedule
 from tf_dtensor_rewrite.grappler_like.simplify.count_bags import count_bags
@@ -85,6 +86,9 @@ PASSES: dict[str, Pass] = {
     "find_lookups": lambda graph, job: find_lookups(graph),
     "handle_cross_cluster_dependencies": lambda graph, job: handle_cross_cluster_dependencies(
         graph, job.mesh, whole_tensors=job.whole_tensors
+    ),
+    "sequence_parallel": lambda graph, job: sequence_parallel(
+        graph, job.config, _cost(job), lambda trial: propagate_layouts(trial, _cost(job))
     ),
     "microbatch": lambda graph, job: microbatch(
         graph, job.config, lambda trial: propagate_layouts(trial, _cost(job))
@@ -146,7 +150,7 @@ PREPARE = (
     "find_lookups",
     "handle_cross_cluster_dependencies",
 )
-PROPOSE = ("microbatch", "propagate_layouts", "reorder_rows")
+PROPOSE = ("sequence_parallel", "microbatch", "propagate_layouts", "reorder_rows")
 EXPAND = (
     "expand",
     "prune",

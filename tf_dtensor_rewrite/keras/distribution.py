@@ -95,6 +95,11 @@ class Distribution:
         """The axes along which devices see different data."""
         return self.batch_axes + self.sequence_axes
 
+    def training_config(self) -> Config:
+        """The config of a step with a backward pass, for which activations are kept."""
+        axes = self.config.sequence_parallel or self.kinds.tensor
+        return dataclasses.replace(self.config, sequence_parallel=axes)
+
     def pattern_for(self, path: str) -> Pattern | None:
         """The first pattern that matches a weight's path."""
         return next((pattern for pattern in self.patterns if pattern.matches(path)), None)
@@ -104,12 +109,12 @@ class Distribution:
         return self.kinds.needs_graph and self.pattern_for(path) is None
 
     def weight_layout(self, path: str, shape: Shape) -> Layout:
-        """The layout that a weight gets from its path and its shape alone."""
-        pattern = self.pattern_for(path)
-        return pattern.layout_for(path, shape) if pattern else self.spread_layout(shape)
+        """The layout that a weight gets from its path and its shape alone.
 
-    def spread_layout(self, shape: Shape) -> Layout:
-        """The layout that takes the least memory, for a weight of which no more is known."""
+        One that waits for the search or for the model's graph takes the least memory meanwhile.
+        """
+        if pattern := self.pattern_for(path):
+            return pattern.layout_for(path, shape)
         if self.search and len(shape) >= 2:
             return spread(shape, self.mesh, self.config)
         layout = Layout.replicated(self.mesh, len(shape))

@@ -48,7 +48,7 @@ def from_declared_inputs(
     left = set(map(id, waiting))
     inner = (layer for model in models if left for layer in keras_private.layers(model))
     candidates = [layer for layer in inner if isinstance(layer, keras.Model)]
-    for model in sorted(candidates, key=lambda model: -len(model.weights)):
+    for model in sorted(candidates, key=lambda each: -len(list(keras_private.layers(each)))):
         if left.isdisjoint(map(id, model.weights)) or not (traced := _traced_on_example(model)):
             continue
         found = _choose(traced, model, distribution)
@@ -94,7 +94,7 @@ def _examples(model: keras.Model) -> Iterator[Any]:
 
 
 def _choose(traced: Trace, model: keras.Model, distribution: Distribution) -> _Chosen:
-    """A layout for each weight of the model. One that the trace does not use gets its shape's."""
+    """A layout for each weight of the model that the trace uses."""
     places = {id(held): index for index, held in traced.captured_variables().items()}
     used = [places.get(id(keras_private.storage(weight))) for weight in model.weights]
     found = parallel_layouts(
@@ -104,18 +104,16 @@ def _choose(traced: Trace, model: keras.Model, distribution: Distribution) -> _C
         distribution.kinds,
         inputs=range(len(traced.graph.params) - len(traced.captures)),
     )
-    chosen = {}
-    for weight, index in zip(model.weights, used):
-        shape = tuple(weight.shape)
-        layout = distribution.spread_layout(shape) if index is None else found[index]
-        chosen[id(weight)] = distribution.as_held(layout, shape)
-    return chosen
+    pairs = ((weight, index) for weight, index in zip(model.weights, used) if index is not None)
+    return {id(w): distribution.as_held(found[index], tuple(w.shape)) for w, index in pairs}
 
 
 def _move(
     models: Iterable[keras.Model], variables: Sequence[keras.Variable], chosen: _Chosen
 ) -> None:
-    weights.shard_in_place(variables, [chosen[id(weight)] for weight in variables])
+    """Puts each variable in its chosen layout for good, or leaves it in its present one."""
+    moved = [weight for weight in variables if id(weight) in chosen]
+    weights.shard_in_place(moved, [chosen[id(weight)] for weight in moved])
     for weight in variables:
         keras_private.storage(weight).is_provisional = False
     for optimizer in (each for model in models if variables for each in weights.optimizers(model)):

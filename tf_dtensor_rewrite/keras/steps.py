@@ -21,7 +21,7 @@ class Step:
     """A function of one batch, partitioned. Like Keras's own, it returns ordinary tensors.
 
     Args:
-        trains: Whether it updates the model, so that a search should go by this step.
+        trains: Whether it is the training step.
     """
 
     def __init__(
@@ -50,7 +50,8 @@ class Step:
 
         def partition() -> Function:
             traced = tf.function(on_batch, autograph=autograph, jit_compile=jit_compile or None)
-            return Function(traced, distribution.mesh, distribution.config, any_size=True)
+            config = distribution.training_config() if trains else distribution.config
+            return Function(traced, distribution.mesh, config, any_size=True)
 
         self.partition, self.function = partition, partition()
         self._distribution, self._model, self._trains = distribution, model, trains

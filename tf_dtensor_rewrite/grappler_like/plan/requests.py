@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from tf_dtensor_rewrite.cost.model import CostModel
 from tf_dtensor_rewrite.graph import Graph, Node, Value
-from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
+from tf_dtensor_rewrite.graph.annotations import AFTERWARDS, ANNOTATIONS
 from tf_dtensor_rewrite.graph.containers import is_container_op
 from tf_dtensor_rewrite.graph.ir import BRANCHES, LOOPS
 from tf_dtensor_rewrite.graph.ops import VIEWS
@@ -66,7 +66,9 @@ class _Backward:
                 continue
             assert node.mesh is not None
             if node.op in ANNOTATIONS:
-                self._require(node.inputs, [node.output.layout])
+                self._require(
+                    node.inputs, [None if AFTERWARDS in node.attrs else node.output.layout]
+                )
             elif not node.regions and is_container_op(node.op, node.inputs):
                 self._require(node.inputs, operand_layouts(node))
             else:

@@ -20,13 +20,11 @@ from collections.abc import Collection, Iterable, Iterator
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.graph.annotations import ANNOTATIONS
 from tf_dtensor_rewrite.graph.components import components
-from tf_dtensor_rewrite.graph.ops import PRODUCTS
+from tf_dtensor_rewrite.graph.ops import GATHERS, PRODUCTS
 from tf_dtensor_rewrite.grappler_like.plan.assignment import applicable_rule
 
 _Place = tuple[Value, int]
 """One dimension of one value."""
-
-_GATHERS = frozenset({"GatherV2", "ResourceGather"})
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,6 +48,17 @@ class Dimension:
         """The size of its matrices. Each counts as their median, so that one cannot decide."""
         sizes = [weight.size for weight in self.weights if weight.rank > 1]
         return len(sizes) * statistics.median_low(sizes or [0])
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether its matrices, side by side, are at most a quarter as wide as they are long.
+
+        A router is thin, and so is a classifier with a few outputs. Sharding one would move as
+        much as sharding a square matrix does, and save little.
+        """
+        matrices = {weight: dim for weight, dim in self.weights.items() if weight.rank > 1}
+        others = [n for w, dim in matrices.items() for d, n in enumerate(w.sizes) if d != dim]
+        return 4 * sum(weight.size for weight in matrices) <= max(others, default=0) ** 2
 
     @property
     def moved_items(self) -> int:
@@ -166,6 +175,6 @@ def _places_by_factor(node: Node, count: int) -> list[list[_Place]]:
 def _counts_experts(node: Node, places: list[_Place], flow: _Flow) -> bool:
     """Whether an op pairs each matrix of a stack with its own inputs, or picks some by index."""
     stacks = [place for place in places if flow.is_stack_of_matrices(place[0])]
-    if node.op in _GATHERS:
+    if node.op in GATHERS:
         return places == stacks == [(node.inputs[0], 0)] and node.inputs[1] in flow.from_inputs
     return node.op in PRODUCTS and len(places) == 3 and len(stacks) == 1

@@ -15,7 +15,6 @@ that each matrix still has whole.
 """
 
 import itertools
-import statistics
 from collections.abc import Collection, Iterable, Sequence
 
 from tf_dtensor_rewrite.errors import LayoutError
@@ -26,10 +25,6 @@ from tf_dtensor_rewrite.search.parallel.kinds import Kinds
 
 _HARMLESS_PADDING = 0.01
 """The largest dimension is sharded, unless that pads it by more than this and another less."""
-
-_MINOR = 1 / 4
-"""A dimension that divides less than this share of what a typical one does, as that of a router or
-of a classifier's few outputs, is not worth its collectives."""
 
 _LEFT_WHOLE = 1 / 2
 """Matrices that no chosen dimension divides stay whole while, together, they are at most this
@@ -109,13 +104,10 @@ def _shard_tensors(
     def merit(dimension: Dimension) -> float:
         return dimension.divided_items / (dimension.moved_items + 1)
 
-    with_matrices = (dimension for dimension in dimensions if dimension.divided_items)
-    chosen = _compatible(sorted(filter(is_free, with_matrices), key=merit, reverse=True))
-    typical = statistics.median_high([dimension.divided_items for dimension in chosen] or [0])
-    for dimension in chosen:
-        if dimension.divided_items >= _MINOR * typical:
-            for weight, dim in dimension.weights.items():
-                layouts[weight] = layouts[weight].with_dim(dim, axes)
+    worthwhile = [each for each in dimensions if not each.is_thin and is_free(each)]
+    for dimension in _compatible(sorted(worthwhile, key=merit, reverse=True)):
+        for weight, dim in dimension.weights.items():
+            layouts[weight] = layouts[weight].with_dim(dim, axes)
     _shard_leftovers(layouts, axes)
 
 
@@ -130,9 +122,10 @@ def _compatible(dimensions: Sequence[Dimension]) -> list[Dimension]:
 
 
 def _shard_leftovers(layouts: dict[Value, Layout], axes: Axes) -> None:
-    """Shards the largest matrices that are still whole, such as the odd one of a chain of three.
+    """Shards the largest matrices that are still whole, such as keys with too few heads.
 
-    Those of one size go together, so that layers that are alike stay alike.
+    Those of one size go together, so that layers that are alike stay alike. A kernel's last
+    dimension is avoided: it is that of the outputs, and all that follows would stay sharded too.
     """
 
     def held(weights: Iterable[Value]) -> float:
@@ -147,5 +140,5 @@ def _shard_leftovers(layouts: dict[Value, Layout], axes: Axes) -> None:
             return
         for weight in group:
             left -= held([weight])
-            layouts[weight] = sharded_further(layouts[weight], weight.sizes, axes)
+            layouts[weight] = sharded_further(layouts[weight], (*weight.sizes[:-1], 1), axes)
             divided += held([weight])
