@@ -16,7 +16,7 @@ from tf_dtensor_rewrite.runtime.arguments import Arguments
 from tf_dtensor_rewrite.runtime.function import Function
 from tf_dtensor_rewrite.runtime.nests import is_composite
 from tf_dtensor_rewrite.runtime.tensor import ShardedTensor
-from tf_dtensor_rewrite.runtime.tracing import Trace, VariablePieces, trace
+from tf_dtensor_rewrite.runtime.tracing import trace
 from tf_dtensor_rewrite.search.candidates import checked_options, search
 from tf_dtensor_rewrite.search.plan import Plan, variable_name
 
@@ -78,7 +78,7 @@ def auto_plan(
         graph = pipeline.simplify(traced.graph, config)
 
     dense, places = _dense(arguments)
-    used = _variables(traced, len(arguments.tensors))
+    used = traced.captured_variables()
     if variables is None:
         variables = [variable for variable in used.values() if not hasattr(variable, "layout")]
     groups = _groups(variables, used)
@@ -130,16 +130,6 @@ def _held(leaf: Any) -> Any:
     """The TensorFlow variable behind a Keras variable; anything else as it is."""
     is_wrapper = hasattr(leaf, "path") and isinstance(getattr(leaf, "value", None), tf.Variable)
     return leaf.value if is_wrapper else leaf
-
-
-def _variables(traced: Trace, start: int) -> dict[int, tf.Variable]:
-    """The variables among a function's captures, by their places among its parameters."""
-    plain = {id(variable.handle): variable for variable in traced.concrete.variables}
-    found = (
-        capture.variable() if isinstance(capture, VariablePieces) else plain.get(id(capture))
-        for capture in traced.captures
-    )
-    return {index: each for index, each in enumerate(found, start) if each is not None}
 
 
 def _groups(

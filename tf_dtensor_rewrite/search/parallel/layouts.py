@@ -124,8 +124,7 @@ def _compatible(dimensions: Sequence[Dimension]) -> list[Dimension]:
 def _shard_leftovers(layouts: dict[Value, Layout], axes: Axes) -> None:
     """Shards the largest matrices that are still whole, such as keys with too few heads.
 
-    Those of one size go together, so that layers that are alike stay alike. A kernel's last
-    dimension is avoided: it is that of the outputs, and all that follows would stay sharded too.
+    Those of one size go together, so that layers that are alike stay alike.
     """
 
     def held(weights: Iterable[Value]) -> float:
@@ -133,12 +132,26 @@ def _shard_leftovers(layouts: dict[Value, Layout], axes: Axes) -> None:
 
     matrices = [weight for weight in layouts if weight.rank > 1]
     whole = [weight for weight in matrices if set(axes).isdisjoint(layouts[weight].axes)]
+    divided = held(matrices) - held(whole)
+    whole = [w for w in whole if _by_input(layouts[w], w.sizes, axes) != layouts[w]]
     whole.sort(key=lambda weight: -weight.size)
-    left, divided = held(whole), held(matrices) - held(whole)
+    left = held(whole)
     for _, group in itertools.groupby(whole, key=lambda weight: weight.size):
         if left <= _LEFT_WHOLE * divided:
             return
         for weight in group:
             left -= held([weight])
-            layouts[weight] = sharded_further(layouts[weight], (*weight.sizes[:-1], 1), axes)
+            layouts[weight] = _by_input(layouts[weight], weight.sizes, axes)
             divided += held([weight])
+
+
+def _by_input(layout: Layout, shape: Shape, axes: Axes) -> Layout:
+    """Shards a kernel along its input features, if the axes divide them.
+
+    Those come before its last dimension, and in a convolution after the window. Sharding its
+    outputs instead would leave all that follows sharded by feature.
+    """
+    inputs = range(len(shape) - 1) if len(shape) < 4 else [len(shape) - 2]
+    dims = [d for d in inputs if shape[d] % layout.mesh.count(layout.dims[d] + axes) == 0]
+    dim = max(dims, key=lambda d: shape[d], default=None)
+    return layout if dim is None else layout.with_dim(dim, layout.dims[dim] + axes)
