@@ -149,7 +149,8 @@ ARCHITECTURES = {
         vit,
         IMAGES,
         LABELS,
-        ATTENTION | {"(dense_1|predictions)/kernel": [None, "model"], "dense_2/kernel": ["model", None]},
+        ATTENTION
+        | {"(dense_1|predictions)/kernel": [None, "model"], "dense_2/kernel": ["model", None]},
     ),
     "resnet": Architecture(resnet, IMAGES, LABELS, CHANNELS),
     "mobilenet": Architecture(

@@ -89,6 +89,28 @@ def test_a_large_layer_without_a_partner_is_sharded_and_a_small_one_is_not():
     assert specs(model.weights) == [COLUMN, ROW, WHOLE]
 
 
+def test_square_layers_with_skip_connections_are_sharded_by_row():
+    x = hidden = keras.Input((16,))
+    for _ in range(2):
+        hidden = hidden + layers.Dense(16, "relu", use_bias=False)(hidden)
+    assert specs(planned(keras.Model(x, hidden), Parallel(tensor="model")).weights) == [ROW, ROW]
+
+
+@pytest.mark.parametrize("length", [8, 512])
+def test_a_table_of_positions_stays_whole_however_large(length):
+    class Positions(layers.Layer):
+        def build(self, shape):
+            self.table = self.add_weight((512, shape[-1]))
+
+        def call(self, x):
+            return x + self.table[: x.shape[1]]
+
+    x = keras.Input((length, 16))
+    hidden = Positions()(x)
+    model = keras.Model(x, hidden + layers.Dense(16)(layers.Dense(32)(hidden)))
+    assert specs(planned(model, Parallel(tensor="model")).weights)[:2] == [WHOLE, COLUMN]
+
+
 def test_attention_is_sharded_by_head_whatever_its_weights_are_called():
     x = keras.Input((None, 16))
     model = keras.Model(x, x + layers.MultiHeadAttention(4, 4, use_bias=False)(x, x))

@@ -80,33 +80,56 @@ class _Link:
     counts_experts: bool = False
 
 
-def find_dimensions(
-    graph: Graph, weights: Collection[Value], inputs: Collection[Value], count: int
-) -> list[Dimension]:
-    """The dimensions of the weights that `count` devices could share, in the order of their use.
+class Usage:
+    """How a graph uses its weights, for a group of `count` devices that is to share them."""
 
-    Those of the inputs, such as the sequence, are left out: they belong to data parallelism. So are
-    those that would divide no work, such as the rows of a table of positions.
-    """
-    flow = _Flow(_downstream(graph, weights), _downstream(graph, inputs))
-    links = [link for node in graph.walk() for link in _links(node, flow, count)]
-    groups = components(link.places for link in links)
-    number_of = {place: number for number, group in enumerate(groups) for place in group}
-    by_group = collections.defaultdict(list)
-    for link in links:
-        by_group[number_of[link.places[0]]].append(link)
-    found = []
-    for number, places in enumerate(groups):
-        values, own = [value for value, _ in places], by_group[number]
-        held = {value: dim for value, dim in places if value in weights}
-        has_room = all((value.sizes[dim] or 0) >= count for value, dim in held.items())
-        is_unambiguous = len(set(values)) == len(values)  # Not so in `x + x @ w`.
-        is_useful = any(link.divides_work for link in own) and set(inputs).isdisjoint(values)
-        if held and has_room and is_unambiguous and is_useful:
-            moved = {value for link in own for value in link.moved}
-            is_experts = any(link.counts_experts for link in own)
-            found.append(Dimension(held, {link.node for link in own}, moved, is_experts))
-    return found
+    def __init__(
+        self, graph: Graph, weights: Collection[Value], inputs: Collection[Value], count: int
+    ) -> None:
+        self._weights, self._inputs, self._count = weights, set(inputs), count
+        self._flow = _Flow(_downstream(graph, weights), _downstream(graph, inputs))
+        self._links = [link for node in graph.walk() for link in _links(node, self._flow, count)]
+
+    def dimensions(self) -> list[Dimension]:
+        """The dimensions of the weights that can be sharded, in the order of their use.
+
+        Those of the inputs, such as the sequence, are left out: they belong to data parallelism.
+        So are those that would divide no work, such as the rows of a table of positions.
+        """
+        groups = components(link.places for link in self._links)
+        number_of = {place: number for number, group in enumerate(groups) for place in group}
+        by_group = collections.defaultdict(list)
+        for link in self._links:
+            by_group[number_of[link.places[0]]].append(link)
+        found = (self._dimension(places, by_group[n]) for n, places in enumerate(groups))
+        return list(filter(None, found))
+
+    def _dimension(self, places: list[_Place], links: list[_Link]) -> Dimension | None:
+        values = {value for value, _ in places}
+        held = {value: dim for value, dim in places if value in self._weights}
+        has_room = all((value.sizes[dim] or 0) >= self._count for value, dim in held.items())
+        is_unambiguous = len(values) == len(places)  # Not so in `x + x @ w`.
+        is_useful = any(link.divides_work for link in links) and self._inputs.isdisjoint(values)
+        if not (held and has_room and is_unambiguous and is_useful):
+            return None
+        moved = {value for link in links for value in link.moved}
+        is_experts = any(link.counts_experts for link in links)
+        return Dimension(held, {link.node for link in links}, moved, is_experts)
+
+    def input_features(self) -> dict[Value, int]:
+        """For each kernel, the dimension that its product with the batch sums over."""
+        from_inputs = self._flow.from_inputs
+        summed = {
+            place
+            for link in self._links
+            if link.divides_work and not any(v in link.node.outputs for v, _ in link.places)
+            for place in link.places
+        }
+        # A kernel may be cast or reshaped on its way to the product.
+        steps = (link for link in self._links if link.node.op not in PRODUCTS)
+        ways = ([p for p in link.places if p[0] not in from_inputs] for link in steps)
+        groups = (group for group in components(ways) if not summed.isdisjoint(group))
+        return {value: dim for group in groups for value, dim in group if value in self._weights}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,10 +149,14 @@ class _Flow:
 def _downstream(graph: Graph, sources: Iterable[Value]) -> set[Value]:
     reached = set(sources)
     for node in graph.nodes:
-        for region in node.regions:
-            pairs = zip(region.params, node.region_inputs)
-            reached |= _downstream(region, [param for param, given in pairs if given in reached])
-        if not reached.isdisjoint(node.inputs):
+        count = -1
+        while node.regions and count != len(reached):  # A loop's carries feed one another.
+            count = len(reached)
+            for channel in node.channels():
+                reached.update(() if reached.isdisjoint(channel) else channel)
+            for region in node.regions:
+                reached |= _downstream(region, reached.intersection(region.params))
+        if not node.regions and not reached.isdisjoint(node.inputs):
             reached.update(node.outputs)
     return reached
 

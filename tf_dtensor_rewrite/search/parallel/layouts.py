@@ -15,19 +15,19 @@ that each matrix still has whole.
 """
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tf_dtensor_rewrite.errors import LayoutError
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 from tf_dtensor_rewrite.layouts import Axes, Layout, Mesh, Shape
-from tf_dtensor_rewrite.search.parallel.dimensions import Dimension, find_dimensions
+from tf_dtensor_rewrite.search.parallel.dimensions import Dimension, Usage
 from tf_dtensor_rewrite.search.parallel.kinds import Kinds
 
 _HARMLESS_PADDING = 0.01
 """The largest dimension is sharded, unless that pads it by more than this and another less."""
 
 _LEFT_WHOLE = 1 / 2
-"""Matrices that no chosen dimension divides stay whole while, together, they are at most this
+"""Kernels that no chosen dimension divides stay whole while, together, they are at most this
 share of what a device holds of the others."""
 
 
@@ -49,13 +49,15 @@ def parallel_layouts(
         inputs = [i for i, param in enumerate(params) if i not in weights and not param.is_handle]
     layouts = {params[i]: Layout.replicated(mesh, params[i].rank) for i in weights}
 
-    def dimensions(axes: Axes) -> list[Dimension]:
-        return find_dimensions(graph, layouts, {params[i] for i in inputs}, mesh.count(axes))
+    def usage(axes: Axes) -> Usage:
+        return Usage(graph, layouts, [params[i] for i in inputs], mesh.count(axes))
 
     if kinds.expert:
-        _shard_experts(layouts, dimensions(kinds.expert), kinds.expert, mesh)
+        _shard_experts(layouts, usage(kinds.expert).dimensions(), kinds.expert, mesh)
     if kinds.tensor and mesh.count(kinds.tensor) > 1:
-        _shard_tensors(layouts, dimensions(kinds.tensor), kinds.tensor)
+        found = usage(kinds.tensor)
+        _shard_tensors(layouts, found.dimensions(), kinds.tensor)
+        _shard_leftovers(layouts, found.input_features(), kinds.tensor)
     return {i: sharded_further(layouts[params[i]], params[i].sizes, kinds.fsdp) for i in weights}
 
 
@@ -108,7 +110,6 @@ def _shard_tensors(
     for dimension in _compatible(sorted(worthwhile, key=merit, reverse=True)):
         for weight, dim in dimension.weights.items():
             layouts[weight] = layouts[weight].with_dim(dim, axes)
-    _shard_leftovers(layouts, axes)
 
 
 def _compatible(dimensions: Sequence[Dimension]) -> list[Dimension]:
@@ -121,37 +122,28 @@ def _compatible(dimensions: Sequence[Dimension]) -> list[Dimension]:
     return chosen
 
 
-def _shard_leftovers(layouts: dict[Value, Layout], axes: Axes) -> None:
-    """Shards the largest matrices that are still whole, such as keys with too few heads.
+def _shard_leftovers(
+    layouts: dict[Value, Layout], input_features: Mapping[Value, int], axes: Axes
+) -> None:
+    """Shards the largest kernels that are still whole, such as those of keys with too few heads.
 
-    Those of one size go together, so that layers that are alike stay alike.
+    They are sharded along their inputs, since sharded outputs would leave all that follows split
+    by feature. Those of one size go together, so that layers that are alike stay alike.
     """
 
     def held(weights: Iterable[Value]) -> float:
         return sum(w.size / layouts[w].mesh.count(layouts[w].axes) for w in weights)
 
-    matrices = [weight for weight in layouts if weight.rank > 1]
-    whole = [weight for weight in matrices if set(axes).isdisjoint(layouts[weight].axes)]
-    divided = held(matrices) - held(whole)
-    whole = [w for w in whole if _by_input(layouts[w], w.sizes, axes) != layouts[w]]
+    sharded = {weight for weight, layout in layouts.items() if set(axes) & set(layout.axes)}
+    whole = [weight for weight in input_features if weight.rank > 1 and weight not in sharded]
     whole.sort(key=lambda weight: -weight.size)
-    left = held(whole)
+    left, divided = held(whole), held(sharded)
     for _, group in itertools.groupby(whole, key=lambda weight: weight.size):
         if left <= _LEFT_WHOLE * divided:
             return
         for weight in group:
+            layout, dim = layouts[weight], input_features[weight]
             left -= held([weight])
-            layouts[weight] = _by_input(layouts[weight], weight.sizes, axes)
-            divided += held([weight])
-
-
-def _by_input(layout: Layout, shape: Shape, axes: Axes) -> Layout:
-    """Shards a kernel along its input features, if the axes divide them.
-
-    Those come before its last dimension, and in a convolution after the window. Sharding its
-    outputs instead would leave all that follows sharded by feature.
-    """
-    inputs = range(len(shape) - 1) if len(shape) < 4 else [len(shape) - 2]
-    dims = [d for d in inputs if shape[d] % layout.mesh.count(layout.dims[d] + axes) == 0]
-    dim = max(dims, key=lambda d: shape[d], default=None)
-    return layout if dim is None else layout.with_dim(dim, layout.dims[dim] + axes)
+            if weight.sizes[dim] % layout.mesh.count(wider := layout.dims[dim] + axes) == 0:
+                layouts[weight] = layout.with_dim(dim, wider)
+                divided += held([weight])
