@@ -14,7 +14,7 @@ from tests.cluster.launch import launch
 from tests.pages import ROOT, before_and_after, mirrored_strategy, python_blocks, run_program
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/parallelism.md"])
 def test_the_examples_on_a_page_run_in_order(page):
     code = "\n".join(python_blocks((ROOT / page).read_text()))
     run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
