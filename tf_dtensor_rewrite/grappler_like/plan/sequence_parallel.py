@@ -41,11 +41,8 @@ def sequence_parallel(
     Args:
         propagate: Gives layouts to the values of a graph. It is only ever given a copy.
     """
-    axes, meshes = (
-        tuple(config.sequence_parallel),
-        graph.meshes() if config.sequence_parallel else [],
-    )
-    if not meshes:
+    axes = tuple(config.sequence_parallel)
+    if not (axes and (meshes := graph.meshes())):
         return graph
     for axis in axes:
         if not any(axis in mesh.axes for mesh in meshes):
@@ -78,23 +75,27 @@ class _Splitter:
     _pinned: dict[Value, Value] = dataclasses.field(default_factory=dict)
 
     def visit(self, b: Builder, node: Node) -> None:
-        copy = self.expected[node]
-        choice = None if node.regions else expected_assignment(copy, self.cost)
+        choice = None if node.regions else expected_assignment(self.expected[node], self.cost)
         is_divided = choice and any(set(self.axes) & set(axes) for axes in choice.axes.values())
         if not choice or is_divided or _is_contraction(node):
+            # The op stays as it is, so its operands are gathered. It may make a partial sum.
             node.inputs = [self._pin(b, value, self.split) for value in node.inputs]
             results = zip(node.outputs, choice.results if choice else ())
-            sums = [(value, k) for value, k in results if set(self.axes) <= set(k.pending)]
-            self._note_partial(sums)
+            self._note_partial([(v, k) for v, k in results if set(self.axes) <= set(k.pending)])
         elif self._passes_sum(node):
             self._note_partial([(node.output, choice.results[0])])
         else:
+            # Every device would repeat the op, so its partial sums are reduce-scattered.
             self._add_partial_terms_first(b, node)
             node.inputs = [self._pin(b, value, self.partial) for value in node.inputs]
-            pinned = [v for v in node.inputs if v in self.split and v.rank > 1]
-            for value, proposed in zip(node.outputs, copy.outputs):
-                if proposed.layout and any(value.sizes[:1] == v.sizes[:1] for v in pinned):
-                    self.split[value] = self._on_tokens(value, proposed.layout) or proposed.layout
+            self._note_split(node)
+
+    def _note_split(self, node: Node) -> None:
+        """Notes the results that keep the rows of a split operand."""
+        rows = {value.sizes[0] for value in node.inputs if value in self.split}
+        for value, copy in zip(node.outputs, self.expected[node].outputs):
+            if copy.layout and value.is_static and value.rank and value.sizes[0] in rows:
+                self.split[value] = self._on_tokens(value, copy.layout) or copy.layout
 
     def _note_partial(self, sums: list[tuple[Value, Layout]]) -> None:
         for value, layout in sums:
@@ -103,9 +104,8 @@ class _Splitter:
 
     def _by_token(self, value: Value, layout: Layout) -> Layout | None:
         """The layout that also splits the tokens of [batch, ..., features], if there are enough."""
-        if not (
-            set(self.axes).isdisjoint(layout.axes) and (whole := self._on_tokens(value, layout))
-        ):
+        whole = self._on_tokens(value, layout)
+        if whole is None or not set(self.axes).isdisjoint(whole.axes):
             return None
         *tokens, features = whole.local_shape(value.sizes)
         is_enough = features > 1 and math.prod(tokens) >= _FEWEST_TOKENS * self.microbatches
@@ -151,8 +151,10 @@ class _Splitter:
 
 
 def _is_contraction(node: Node) -> bool:
-    """Whether an op sums over a factor of two operands. A whole weight's product stays whole, or
-    else that weight's gradient would have to be summed over the axes."""
+    """Whether an op sums over a factor that two operands share, as a product does.
+
+    The product with a whole weight is not split, or that weight's gradient would have to be summed.
+    """
     if not (found := applicable_rule(node)) or not node.outputs:
         return False
     terms = ["".join(term) for term in found[1].operands]
