@@ -181,6 +181,7 @@ def _edit_graph(path: Location) -> None:
     trim_checkpoint_functions(meta_graph, pieces)
     add_finalizer(meta_graph, pieces)
     serving.prepare_for_sessions(meta_graph.graph_def, path)
+    file.remove()  # On ram://, TensorFlow 2.20 appends to a file that is there.
     file.write_bytes(saved.SerializeToString(deterministic=True))
 
 
