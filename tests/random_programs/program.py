@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.random_programs.steps import INFLATING, STEPS
+from tf_dtensor_rewrite.grappler_like.plan import sequence_parallel
 from tf_dtensor_rewrite.runtime.check import check
 from tf_dtensor_rewrite.targets.traits import _TRAITS
 
@@ -17,6 +18,7 @@ DEVICES = 12
 MAX_ITEMS, MAX_RANK, MAX_DEPTH = 800, 4, 2
 
 
+@mock.patch.object(sequence_parallel, "_FEWEST_TOKENS", 1)
 def check_seed(seed, backends=("local", "raw_ops")):
     rng = random.Random(seed)
     mesh, sizes = draw_mesh(rng), rng.sample([1, 2, 3, 4, 5, 6, 7, 8, 12], 3)
@@ -45,6 +47,8 @@ def check_seed(seed, backends=("local", "raw_ops")):
 
     for backend in backends:
         config = dr.Config(collectives=backend, fuse=seed % 4 == 0)  # Compiling takes time.
+        if seed % 3 == 1:
+            config = dataclasses.replace(config, sequence_parallel=list(mesh.axes)[-1])
         with chunks_of(rng.choice([8, 32, 128])) if is_in_time else contextlib.nullcontext():
             if is_in_time and rng.random() < 0.7:
                 config = with_tight_limit(config, program, mesh, inputs, rng.uniform(0.3, 1))
