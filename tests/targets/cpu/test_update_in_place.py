@@ -1,5 +1,6 @@
 import tensorflow as tf
 
+from tests.grappler_like.in_time.test_chunk_chains import by_matmul
 from tests.oracle import T, nodes_after
 
 
@@ -29,3 +30,10 @@ def test_a_scatter_into_a_tensor_leaves_the_old_one_to_its_other_readers():
         return tf.tensor_scatter_nd_add(old, [[0], [5], [5]], d[:3]), old, w + 0
 
     assert "ScatterNdNonAliasingAdd" in updates(scatter)
+
+
+def test_a_loop_stacks_its_chunks_without_copying_the_stack():
+    x = T((2, 2, 4096, 4), "x---")
+    loops = [node for node in nodes_after("update_in_place", by_matmul, x, x, x) if node.regions]
+    ops = {node.op for loop in loops for node in loop.regions[1].walk()}
+    assert "TensorStridedSliceUpdate" in ops and "TensorScatterUpdate" not in ops

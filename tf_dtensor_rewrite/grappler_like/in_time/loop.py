@@ -20,7 +20,7 @@ from tf_dtensor_rewrite.collectives.local import PAIRWISE
 from tf_dtensor_rewrite.collectives.rows import join_rows
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value
 from tf_dtensor_rewrite.graph.attrs import defaults
-from tf_dtensor_rewrite.graph.ops import ON_EACH_DEVICE
+from tf_dtensor_rewrite.graph.ops import ON_EACH_DEVICE, STACKS_ROW
 from tf_dtensor_rewrite.grappler_like.in_time.split import Split
 from tf_dtensor_rewrite.grappler_like.in_time.subgraph import ancestors, call, extract, operands_of
 from tf_dtensor_rewrite.layouts import Layout
@@ -145,7 +145,10 @@ def _combine(b: Builder, index: Value, total: Value, part: Value, combination: i
     part = b.cast(part, total.dtype)
     if isinstance(combination, int):
         row = b.reshape(part, [1, part.size])
-        return b.TensorScatterUpdate(total, b.Reshape(index, [1, 1]), row)
+        stack = b.TensorScatterUpdate(total, b.Reshape(index, [1, 1]), row)
+        assert stack.node is not None
+        stack.node.attrs = stack.node.attrs | {STACKS_ROW: True}
+        return stack
     return b.op(PAIRWISE[combination], total, part)
 
 

@@ -1,23 +1,40 @@
-"""Adds to a variable or a tensor in its own buffer, where nothing else needs the old value.
+"""Updates a variable or a tensor in its own buffer, where nothing else needs the old value.
 
 Assign(w, Sub(Read(w), d))      ->      AssignSub(w, d)
 TensorScatterAdd(x, i, d)       ->      ScatterNdNonAliasingAdd(x, i, d)
+TensorScatterUpdate(x, i, row)  ->      TensorStridedSliceUpdate(x, i, i + 1, row)
+
+The kernels of both scatters always copy `x`, which a loop that stacks chunks would do on each trip.
 """
 
-from tf_dtensor_rewrite.graph import Graph, Value
-from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
+from tf_dtensor_rewrite.graph.ops import STACKS_ROW, Effect, effect
 from tf_dtensor_rewrite.targets.cpu.placement import is_float32_on_cpu
 
 _IN_PLACE = {"AddV2": "AssignAddVariableOp", "Sub": "AssignSubVariableOp"}
 
 
 def update_in_place(graph: Graph) -> Graph:
+    return _update_sums(rewrite_nodes(graph, _stack_row))
+
+
+def _stack_row(b: Builder, node: Node) -> list[Value] | None:
+    if STACKS_ROW not in node.attrs or not is_float32_on_cpu(node):
+        return None
+    stack, index, row = node.inputs
+    begin = b.reshape(index, [1])
+    updated = b.TensorStridedSliceUpdate(stack, begin, b.AddV2(begin, 1), [1], row)
+    updated.layout = node.output.layout
+    return [updated]
+
+
+def _update_sums(graph: Graph) -> Graph:
     uses = graph.uses()
     current: dict[Value, Value] = {}  # What each variable holds, if it has been read.
     for node in graph.nodes:
         for region in node.regions:
-            update_in_place(region)
-        if node.op == "TensorScatterAdd" and is_float32_on_cpu(node):  # Its kernel always copies.
+            _update_sums(region)
+        if node.op == "TensorScatterAdd" and is_float32_on_cpu(node):
             node.op = "ScatterNdNonAliasingAdd"
         if node.op == "AssignVariableOp":
             handle, value = node.inputs
