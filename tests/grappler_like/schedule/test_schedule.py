@@ -76,6 +76,15 @@ def test_the_backward_pass_cannot_run_ahead_of_its_reduce_scatters():
     assert waits[-1] >= 6  # The last gradient may overlap only with the reduction before it.
 
 
+def test_the_gradient_of_a_small_weight_cannot_keep_large_activations_until_the_end():
+    x = dr.TensorSpec([1 << 18, 32], tf.float32, layout("x-", GPUS))
+    program = dr.function(step).lower(
+        x, *[dr.TensorSpec([32, 32], tf.float32, layout("--", GPUS))] * 4
+    )
+    # Each product waits for all those before it, the four that make 4 kB included.
+    assert waits_on_first_gpu(program, ["MatMul"], ["MatMul"]) == list(range(11))
+
+
 def test_a_hundred_small_layers_take_a_few_collectives():
     program = lower(dr.Mesh.abstract({"x": 2}), 100, 128, "x-")
     assert len(program.collectives) <= 20

@@ -6,7 +6,7 @@ from collections.abc import Set
 from tf_dtensor_rewrite.cost.memory import ALIASING_OPS
 from tf_dtensor_rewrite.graph import Graph, Node, Value
 
-_NEVER_FREED = ("Const", "ReadVariableOp")
+NEVER_FREED = ("Const", "ReadVariableOp")
 """Like those of parameters, their buffers outlive the call."""
 
 
@@ -21,7 +21,7 @@ class LiveBuffers:
                 self._readers[buffer].add(node)
             if node.op in ALIASING_OPS and node.inputs[0] in self._buffer_of:
                 self._buffer_of[node.output] = self._buffer_of[node.inputs[0]]
-            elif node.op not in ALIASING_OPS and node.op not in _NEVER_FREED:
+            elif node.op not in ALIASING_OPS and node.op not in NEVER_FREED:
                 self._buffer_of.update((value, value) for value in node.outputs)
         self._returned = {self._buffer_of.get(value) for value in graph.results}
 
