@@ -34,6 +34,15 @@ def test_a_large_chain_is_compiled_once_for_all_devices_and_a_small_one_is_not()
     assert not compiled(compare(chain, BIG, config=dr.Config(fuse=False)))
 
 
+def test_a_large_result_is_not_written_a_second_time_for_its_view():
+    def chain(x):
+        y = tf.tanh(x * 2 + 1) * x
+        return y, tf.reshape(y, [1024, 18, 16])
+
+    (ops,) = compiled(compare(chain, BIG))
+    assert "Tanh" in ops and "Reshape" not in ops
+
+
 def test_a_variable_is_read_and_written_inside_its_update(config):
     def update(w, m, x):
         seen = w * 1.5

@@ -16,7 +16,7 @@ from tf_dtensor_rewrite.graph.kernels import is_tpu_build
 from tf_dtensor_rewrite.graph.ops import ON_EACH_DEVICE
 from tf_dtensor_rewrite.grappler_like.cluster.compile import compile_clusters
 from tf_dtensor_rewrite.grappler_like.cluster.levels import find_clusters
-from tf_dtensor_rewrite.targets.cpu.fusion_policy import family, is_worthwhile
+from tf_dtensor_rewrite.targets.cpu.fusion_policy import family, is_worthwhile, without_last_views
 
 
 def fuse(graph: Graph) -> Graph:
@@ -29,6 +29,7 @@ def fuse(graph: Graph) -> Graph:
     kinds = {node: (node.device, kind) for node in graph.nodes if (kind := family(node))}
     sinking = {node for node in kinds if _belongs_with_users(node)}
     clusters = find_clusters(graph.nodes, kinds, sinking=sinking)
+    clusters = [without_last_views(cluster) for cluster in clusters]
     parts = [part for cluster in clusters for part in _connected_parts(cluster)]
     repeats = collections.Counter(map(_work, parts))
     worthwhile = [part for part in parts if is_worthwhile(part, repeats[_work(part)])]

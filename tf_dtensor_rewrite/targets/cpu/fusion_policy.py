@@ -88,6 +88,20 @@ def _changes_meaning(node: Node) -> bool:
     return any(maker in merged for maker, merged in zip(makers, _MERGED.get(node.op, ())))
 
 
+def without_last_views(cluster: Sequence[Node]) -> list[Node]:
+    """Leaves to TensorFlow the large views that nothing else in the cluster needs.
+
+    XLA gives each result a buffer of its own, so it would write both `y` and `Reshape(y)`.
+    """
+    kept: list[Node] = []
+    needed: set[Node] = set()
+    for node in reversed(cluster):
+        if node in needed or node.op not in VIEWS or node.output.nbytes <= _OP_BYTES:
+            kept.append(node)
+            needed.update(node.needs)
+    return kept[::-1]
+
+
 def is_worthwhile(cluster: Sequence[Node], repeats: int) -> bool:
     """Whether one compilation saves enough arithmetic or memory traffic, in `repeats` calls."""
     if cluster[0].op in PRODUCTS:
