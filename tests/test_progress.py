@@ -58,6 +58,6 @@ def test_a_search_and_a_fit_say_what_they_try(monkeypatch):
     specs = tf.TensorSpec([64, 64]), tf.TensorSpec([64, 64])
     with progress.job() as steps, pytest.raises(dr.LayoutError, match="least memory"):
         dr.auto_plan(step, *specs, mesh=dr.Mesh({"x": 2}), config=dr.Config(memory_limit=1024))
-    assert seen[0] == "Searching layouts > Lowering candidate 1"
+    assert seen[0] == "Searching layouts > Lowering candidate 1 > Planning"
     assert any(line.startswith("Searching layouts > Solving for candidate") for line in seen)
     assert re.search(r"micro-batches > Fitting 1.0 KiB a device > Trying .* recomputed", str(seen))

@@ -9,6 +9,7 @@ ShardingPlan is made and used within the pass "expand", and the Schedule within 
 import dataclasses
 from collections.abc import Iterable
 
+from tf_dtensor_rewrite import progress
 from tf_dtensor_rewrite.collectives.backend import Backend
 from tf_dtensor_rewrite.config import Config
 from tf_dtensor_rewrite.cost.model import CostModel, traffic_model
@@ -190,11 +191,13 @@ def simplify(graph: Graph, config: Config | None = None) -> Graph:
 def partition(graph: Graph, mesh: Mesh | None, config: Config) -> Graph:
     """The per-device program, with abstract collectives. Consumes the simplified graph."""
     if config.memory_limit is None or config.microbatches > 1:
-        return run(graph, PARTITION, Job(config, mesh))
+        with progress.step("Planning"):
+            return run(graph, PARTITION, Job(config, mesh))
+    prepared = run(graph, PREPARE, Job(config, mesh))
 
     def in_microbatches(count: int) -> Graph:
         job = Job(dataclasses.replace(config, microbatches=count), mesh)
-        return run(graph.copy(), PARTITION, job)
+        return run(prepared.copy(), PARTITION[len(PREPARE) :], job)
 
     return fit_by_microbatches(in_microbatches, config.memory_limit)
 

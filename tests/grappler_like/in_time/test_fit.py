@@ -5,6 +5,7 @@ import tensorflow as tf
 import tf_dtensor_rewrite as dr
 from tests.oracle import XY, T, compare, grad, kinds
 from tf_dtensor_rewrite.graph.ops import RECOMPUTED
+from tf_dtensor_rewrite.grappler_like.in_time.fit import fit_by_microbatches
 from tf_dtensor_rewrite.grappler_like.in_time.segments import choose_cuts
 
 LAYERS = 8
@@ -141,6 +142,23 @@ def test_a_limit_that_cannot_be_met_gives_the_least_memory_and_the_largest_tenso
     assert "float32[256, 16]" in str(refusal.value)
     least = refusal.value.least_bytes
     assert plan(grad(deep), X, W, limit=least).peak_bytes_per_device <= least
+
+
+@pytest.mark.parametrize("limit", [10, 150, 300, 600])
+def test_the_least_memory_of_a_refusal_is_a_limit_that_micro_batches_meet(limit):
+    peaks = {1: 1000, 2: 900, 4: 640, 8: 700, 16: 650, 32: 620, 64: 680}
+
+    def fit(limit):
+        def partition(count):
+            if (peak := peaks.get(count, 800)) > limit:
+                raise dr.MemoryLimitError("", peak)
+            return peak
+
+        return fit_by_microbatches(partition, limit)
+
+    with pytest.raises(dr.MemoryLimitError) as refusal:
+        fit(limit)
+    assert fit(refusal.value.least_bytes) <= refusal.value.least_bytes
 
 
 def test_cuts_balance_what_is_kept_against_the_largest_segment():

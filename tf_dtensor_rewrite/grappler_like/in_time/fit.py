@@ -91,23 +91,43 @@ def _ever_more_eager(usual: Chunking, peak: int) -> list[Chunking]:
 def fit_by_microbatches(partition: Callable[[int], Graph], limit: float) -> Graph:
     """Partitions a step whole if it can be made to fit, and otherwise in ever more micro-batches.
 
-    They come last because each gathers the sharded weights anew.
+    They come last because each gathers the sharded weights anew. The first counts tried are those
+    that the limit suggests: 4 for a step that takes three times as much. If none of those fits, the
+    counts 1, 8, 64, ... are tried. These are the same for every limit, and the refusal speaks of
+    them alone, so the least memory that it gives is a limit that can be met.
     """
-    count, smallest = 1, None
-    while True:
+
+    @functools.cache
+    def attempt(count: int) -> Graph | MemoryLimitError:
+        how = f"in {count} micro-batches" if count > 1 else "with the batch whole"
         try:
-            how = f"in {count} micro-batches" if count > 1 else "with the batch whole"
             with progress.step(f"Planning {how}"):
                 return partition(count)
         except MemoryLimitError as refusal:
-            if smallest and refusal.least_bytes > _LITTLE_GAIN * smallest.least_bytes:
-                raise min(smallest, refusal, key=lambda each: each.least_bytes) from None
-            smallest = refusal
+            return refusal.with_traceback(None)  # Its frames hold the trials' graphs.
         except UnsupportedError:
-            if smallest is None:
+            if count == 1:
                 raise
-            raise smallest from None  # The step has no batch to split.
-        count *= min(2 ** math.ceil(math.log2(smallest.least_bytes / limit)), _LARGEST_JUMP)
+            return attempt(1)  # The step has no batch to split.
+
+    def climb(jump: Callable[[int], int]) -> Graph | MemoryLimitError:
+        """Multiplies the count by `jump(bytes)`, until the step fits or gains little."""
+        count, best = 1, attempt(1)
+        while isinstance(best, MemoryLimitError):
+            count *= jump(best.least_bytes)
+            if not isinstance(found := attempt(count), MemoryLimitError):
+                return found
+            if found.least_bytes > _LITTLE_GAIN * best.least_bytes:
+                return min(best, found, key=lambda each: each.least_bytes)
+            best = found
+        return best
+
+    outcome = climb(lambda least: min(2 ** math.ceil(math.log2(least / limit)), _LARGEST_JUMP))
+    if isinstance(outcome, MemoryLimitError):
+        outcome = climb(lambda least: _LARGEST_JUMP)
+    if isinstance(outcome, MemoryLimitError):
+        raise outcome
+    return outcome
 
 
 def _refusal(limit: float, least: Timeline) -> MemoryLimitError:
