@@ -101,6 +101,9 @@ class _Loops:
         made, own = call(b, chunked, operands), dict(zip(first_origins, origins))
         for node in Graph(nodes=b.nodes).walk():
             node.origin = own.get(node.origin, node.origin)
+        # A loop's outputs keep the layouts of its carries, which say how many copies each has.
+        b.at(chain.nodes[-1])
+        made = [b.Identity(new) if new.layout else new for new in made]
         for new, old in zip(made, chain.results):
             new.layout = old.layout
         return made
@@ -143,6 +146,8 @@ def _largest(graph: Graph) -> Value:
 
 def _splits(graph: Graph, chunking: Chunking, required: Sequence[Node]) -> Iterator[Split]:
     """The ways to split a graph along a dimension of its largest value, from the cheapest."""
+    if not graph.nodes:
+        return
     largest = _largest(graph)
     nbytes = max(value.nbytes for node in graph.nodes for value in node.outputs)
     too_large = max(largest.size, *(2 * value.size for value in graph.results))

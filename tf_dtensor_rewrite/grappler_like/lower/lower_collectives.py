@@ -260,6 +260,9 @@ class _Unroller:
         attrs = node.attrs | tf_private.RUN_ACROSS_DEVICES
         op = node.op.removeprefix("Stateless")  # Collectives and transfers count as state.
         lowered = self.b.on(HOST).add(op, inputs, attrs, self.spread(node.outputs), regions)
+        assert len(lowered.outputs) == len(regions[-1].results), (
+            "Layouts differ inside and outside."
+        )
         if isinstance(self.backend, RawOpsBackend):
             place_results(self.b, lowered, self.ports(node.outputs), self.backend.send_recv)
 
