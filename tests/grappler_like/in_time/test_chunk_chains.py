@@ -69,6 +69,25 @@ def test_attention_and_its_gradient_never_hold_the_scores(attention, spec, lengt
     assert largest(program) <= length * length // 2
 
 
+def test_a_loop_with_collectives_may_give_a_replicated_result_as_it_is(config):
+    """With one column, a stack of rows needs no reshape."""
+
+    def attend(q, k):
+        weights = tf.nn.softmax(tf.matmul(q, k, transpose_b=True))
+        return weights @ k, tf.reduce_sum(weights * weights)
+
+    program = compare(grad(attend), T((84, 1)), T((2048, 1), "x-"), mesh=XY, config=config)
+    assert loops(program)
+
+
+def test_attention_whose_queries_are_its_keys_and_are_made_in_the_chain():
+    def attend(x):
+        long = tf.tanh(tf.einsum("ls,bsd->bld", tf.constant(T((96, 3)).array()), x))
+        return by_matmul(long, long, long)[:, :3]
+
+    assert loops(compare(attend, T((64, 3, 7), "x--"), mesh=XY))
+
+
 def test_a_language_models_logits_are_made_once_and_in_chunks():
     def loss_and_gradients(x, w, labels):
         with tf.GradientTape() as tape:

@@ -146,7 +146,7 @@ def test_a_limit_that_cannot_be_met_gives_the_least_memory_and_the_largest_tenso
 
 @pytest.mark.parametrize("limit", [10, 150, 300, 600])
 def test_the_least_memory_of_a_refusal_is_a_limit_that_micro_batches_meet(limit):
-    peaks = {1: 1000, 2: 900, 4: 640, 8: 700, 16: 650, 32: 620, 64: 680}
+    peaks = {1: 1000, 2: 995, 4: 640, 8: 700, 16: 650, 64: 680}
 
     def fit(limit):
         def partition(count):

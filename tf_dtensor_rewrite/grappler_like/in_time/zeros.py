@@ -61,12 +61,15 @@ def skippable_columns(graph: Graph, softmax: Node) -> Columns | None:
             multipliers += [v for v in node.inputs if node.op in _SCALINGS and v not in zeros]
         elif own[-1][1] is None:  # It sums over the columns.
             return None
-    narrow = {node.output for node, own in ports.items() if own[-1][1] is not None}
+    narrow = {node.output: own[-1][1] for node, own in ports.items() if own[-1][1] is not None}
+    # As in `MatMul(x, x, transpose_b)`, an op may need a narrowed value whole, or cut another way.
+    if any(narrow.get(v, dim) != dim for own in ports.values() for v, dim in own):
+        return None
     nodes = [n for n in ancestors(graph.nodes, [node.output for node in ports]) if n in costly]
     read_whole = [v for node in graph.nodes if node not in ports for v in node.inputs]
     between = [node for node in nodes if node not in ports]
-    if (narrow - zeros).intersection([*read_whole, *graph.results]) or any(
-        node.op in abstract.KINDS or not narrow.isdisjoint(node.inputs) for node in between
+    if (narrow.keys() - zeros).intersection([*read_whole, *graph.results]) or any(
+        node.op in abstract.KINDS or not narrow.keys().isdisjoint(node.inputs) for node in between
     ):
         return None
     return Columns(ports, nodes, multipliers)
