@@ -77,7 +77,7 @@ class OpOrder:
         self._meshes: dict[Mesh | None, _Progress] = collections.defaultdict(_Progress)
         for place, node in enumerate(program.graph.nodes if gathers else ()):
             self._meshes[node.mesh].uses += [(place, each) for each in self._gathers_for(node)]
-        self._bucket_mates: dict[Node, list[Node]] = {}
+        self._bucket_of: dict[Node, Node] = {}
         self._order(program.graph.nodes)
 
     def _order(self, nodes: list[Node]) -> None:
@@ -111,13 +111,15 @@ class OpOrder:
         if len(together) > 1:
             new = buckets.merge(Builder(self.nodes), together)
             self.buckets[new] = together
-            self._bucket_mates |= dict.fromkeys(together, together)
+            self._bucket_of |= dict.fromkeys(together, new)
         else:
             self.nodes.append(new)
+        awaited = [control for node in together for control in node.controls]
         if self._weights.is_gather(together[0]):
             self.gathers.add(new)
             if activation := self._meshes[new.mesh].activation:
-                new.controls += (activation,)
+                awaited.append(activation)
+        new.controls = tuple(dict.fromkeys(self._bucket_of.get(node, node) for node in awaited))
         unblocked = []
         for node in together:
             unblocked += self.dependencies.mark_placed(node) + self._buffers.release(node)
@@ -183,8 +185,8 @@ class OpOrder:
         while progress.uses and progress.uses[0][0] <= place:
             progress.uses.popleft()
         for gather in needed:
-            if gather not in progress.in_buckets_in_use:
-                progress.in_buckets_in_use.update(self._bucket_mates.get(gather, ()))
+            if gather in self._bucket_of and gather not in progress.in_buckets_in_use:
+                progress.in_buckets_in_use.update(self.buckets[self._bucket_of[gather]])
         for _, gather in progress.uses:
             if gather not in needed and gather not in progress.in_buckets_in_use:
                 return gather if self.dependencies.is_ready(gather) else None
