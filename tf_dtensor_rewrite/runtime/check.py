@@ -158,7 +158,8 @@ def _first_divergence(call: _Call, config: Config, tolerance: Tolerance) -> str:
         if name == "propagate_layouts":  # Any earlier, and they would change the layouts.
             tapped.append(taps.insert(graph).copy())
 
-    call.sharded(dataclasses.replace(config, after_pass=add_taps))
+    # The taps take memory, and each trial of a fit would get its own.
+    call.sharded(dataclasses.replace(config, after_pass=add_taps, memory_limit=None))
     sharded = taps.drain()
     call.unsharded(unroll_per_device(tapped[0]))
     pairs = list(zip(sharded, taps.drain()))
