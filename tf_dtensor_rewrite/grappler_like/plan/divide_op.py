@@ -7,6 +7,7 @@ from tf_dtensor_rewrite.cost.flops import flops
 from tf_dtensor_rewrite.graph import Builder, Graph, Node
 from tf_dtensor_rewrite.graph.inference import ITEM_FOR_ITEM
 from tf_dtensor_rewrite.graph.ops import Effect, effect
+from tf_dtensor_rewrite.graph.shapes import merge_shapes
 from tf_dtensor_rewrite.grappler_like.plan.assign_meshes import assign_meshes
 from tf_dtensor_rewrite.grappler_like.plan.assignment import (
     Assignment,
@@ -137,6 +138,8 @@ def _decompose(scope: Scope, node: Node, rule: Rule, operands: list[Version]) ->
     params = [dataclasses.replace(v, node=None, layout=k) for v, k in zip(node.inputs, given)]
     graph = Graph(params)
     graph.results = build(rule.decompose, Builder(graph.nodes).at(node), node, *params)
+    for part, value in zip(graph.results, node.outputs):  # The op may know more than its parts.
+        part.shape = merge_shapes(part.shape, value.shape)
     graph = infer_sizes_of_parts(graph, node)
     wanted = [value.layout for value in node.outputs]
     propagate_layouts(assign_meshes(graph, node.mesh), scope.planner.cost, wanted)
