@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import tf_dtensor_rewrite as dr
 from tests.random_programs.steps import INFLATING, STEPS
+from tf_dtensor_rewrite.grappler_like.microbatch.sweeps import NoBatchError
 from tf_dtensor_rewrite.grappler_like.plan import sequence_parallel
 from tf_dtensor_rewrite.runtime.check import check
 from tf_dtensor_rewrite.targets.traits import _TRAITS
@@ -49,6 +50,8 @@ def check_seed(seed, backends=("local", "raw_ops")):
         config = dr.Config(collectives=backend, fuse=seed % 4 == 0)  # Compiling takes time.
         if seed % 3 == 1:
             config = dataclasses.replace(config, sequence_parallel=list(mesh.axes)[-1])
+        if seed % 6 == 3:
+            config = in_microbatches(config, program, mesh, inputs, 2 + seed % 12 // 6)
         with chunks_of(rng.choice([8, 32, 128])) if is_in_time else contextlib.nullcontext():
             if is_in_time and rng.random() < 0.7:
                 config = with_tight_limit(config, program, mesh, inputs, rng.uniform(0.3, 1))
@@ -58,6 +61,16 @@ def check_seed(seed, backends=("local", "raw_ops")):
 def chunks_of(size):
     small = {kind: dataclasses.replace(own, chunk_bytes=size) for kind, own in _TRAITS.items()}
     return mock.patch.dict(_TRAITS, small)
+
+
+def in_microbatches(config, program, mesh, inputs, count):
+    """Leaves the config as it is if the program has no batch to split."""
+    split = dataclasses.replace(config, microbatches=count)
+    try:
+        dr.function(program, mesh=mesh, config=split).lower(*inputs)
+    except NoBatchError:
+        return config
+    return split
 
 
 def with_tight_limit(config, program, mesh, inputs, share):

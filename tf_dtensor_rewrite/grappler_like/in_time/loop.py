@@ -64,6 +64,9 @@ def repeat(
     cond.results = [builder_like(b, cond).Less(cond.params[0], count)]
     inner, (index, *params) = builder_like(b, body), body.params
     body.results = [inner.AddV2(index, 1), *trip(inner, index, params)]
+    for start, param, result in zip(inputs, body.params, body.results):
+        if param is result:  # The known entries of a slice's bounds stay known.
+            param.partial = start.partial
     attrs = defaults("While") | {"parallel_iterations": 1}
     loop = b.add("While", inputs, attrs, [value.like() for value in inputs], (cond, body))
     ends = zip(inputs, loop.outputs, body.params, body.results)
@@ -118,7 +121,8 @@ def late_false(b: Builder, operands: Sequence[Value]) -> Value:
 
     TensorFlow would fold a Fill of a constant, and keep several copies of it between calls.
     """
-    usable = (v for v in operands if v.dtype.is_floating and v.const is None and v.size)
+    floats = (v for v in operands if v.dtype.is_floating and v.const is None)
+    usable = (v for v in floats if v.is_static and v.size)
     if (value := next(usable, None)) is None:
         return b.const(False)
     item = b.reshape(cut(b, value, dict.fromkeys(range(value.rank), range(1))), ())
