@@ -21,7 +21,7 @@ _ANY_FACTOR = frozenset(
 
 _OPERAND_FACTORS = frozenset(
     """UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin
-    Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter""".split()
+    Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter PoolRows""".split()
 )
 """Of these ops, a factor that some operand has, even if it is reduced."""
 

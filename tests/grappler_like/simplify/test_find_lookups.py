@@ -1,5 +1,7 @@
 """Bags are pooled before they travel, and their gradients stay one row for each bag."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,6 +10,8 @@ import tf_dtensor_rewrite as dr
 from tests import lookups
 from tests.lookups import ROWS, descent, ids, table
 from tests.oracle import X4, XY, T, compare, kinds, layout
+from tests.varying import compare_sizes, padded_as_for_a_tpu
+from tf_dtensor_rewrite.runtime.context import is_partitioning
 
 BAGS = [lookups.pooled, lookups.averaged, lookups.masked, lookups.twice]
 
@@ -105,3 +109,19 @@ def test_many_tables_share_their_collectives(bag):
         return kinds(dr.function(step, config=dr.Config(collectives="raw_ops")).lower(spec))
 
     assert len(collectives(6)) == len(collectives(1))
+
+
+@pytest.mark.parametrize("padded", [False, True], ids=["any size", "as on a TPU"])
+@pytest.mark.parametrize(("rows", "batch"), [("x-", "x-"), ("xy", "y-"), ("x-", "yx")])
+@pytest.mark.parametrize("look_up", [lookups.pooled, lookups.masked])
+def test_bags_are_pooled_whatever_their_number_and_length(config, look_up, rows, batch, padded):
+    w, sizes = table(rows, (401, 5)), [(8, 4), (5, 3), (9, 7), (1, 1), (13, 2), (3, 5)]
+    plain, sharded = w.plain(), w.sharded(dr.Mesh(XY))
+
+    def step(i):
+        return look_up(sharded if is_partitioning() else plain, i)
+
+    with padded_as_for_a_tpu() if padded else contextlib.nullcontext():
+        made = compare_sizes(step, lambda size: [ids(size, batch, rows=401)], sizes, XY, config)
+    assert made.general or padded
+    assert all("PoolRows" in {node.op for node in each.walk()} for each in made.general)

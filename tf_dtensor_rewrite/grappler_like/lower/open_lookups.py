@@ -109,8 +109,10 @@ def _pool(b: Builder, node: Node) -> Value:
     table, ids, weights = node.inputs[:3]
     places = _places(b, ids, table) if node.attrs["skips"] else None
     if node.op == POOL_ROWS:
-        every = b.iota(ids.size) if places is None else b.cast(places, tf.int32)
-        segments, count = b.Div(every, ids.sizes[-1]), b.const(ids.size // ids.sizes[-1])
+        *outer, length = b.Unpack(b.shape(ids), num=ids.rank, axis=0)
+        count = functools.reduce(b.Mul, outer)
+        every = b.Range(0, b.Mul(count, length), 1) if places is None else b.cast(places, tf.int32)
+        segments = b.Div(every, length)
     else:
         segments, count = _picked(b, node.inputs[3], ids, places), node.inputs[4]
     own = _picked(b, ids, ids, places)
@@ -120,7 +122,9 @@ def _pool(b: Builder, node: Node) -> Value:
         bags = b.UnsortedSegmentSum(rows, segments, count)
     else:
         bags = b.SparseSegmentSumWithNumSegments(table, own, segments, count)
-    return b.reshape(bags, node.output.sizes) if node.op == POOL_ROWS else bags
+    if node.op == POOL_ROWS and len(outer) > 1:
+        return b.Reshape(bags, b.Pack([*outer, *table.sizes[1:]]))
+    return bags
 
 
 def _pool_masked_rows(b: Builder, node: Node) -> Value:
@@ -168,10 +172,12 @@ def _picked(b: Builder, value: Value, ids: Value, places: Value | None) -> Value
 
 
 def _is_worth_compiling(node: Node) -> bool:
+    if not node.has_fixed_sizes:
+        return False
     is_on_bags = node.op == POOL_ROWS and node.inputs[1].sizes[-1] <= _UNROLLED_IDS
     if not (is_on_bags or node.op == UPDATE_ROWS) or not traits_of(node.mesh).works_row_by_row:
         return False
-    is_large = node.has_fixed_sizes and node.inputs[1].size >= _COMPILED_IDS
+    is_large = node.inputs[1].size >= _COMPILED_IDS
     return is_large and node.attrs["T"] in (tf.float32, tf.float64) and not is_tpu_build()
 
 

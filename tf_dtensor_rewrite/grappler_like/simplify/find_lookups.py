@@ -45,10 +45,11 @@ def _find(graph: Graph, meshes: Mapping[Value, Mesh]) -> None:
     squared = SquaredGradients((n for n in graph.nodes if _is_update(tables, n)), divisors)
     uses = graph.uses()
     bags = {node: bag for node in graph.nodes if (bag := _bag(node, tables, uses))}
-    tables.read_in_place(graph, [lookup.inputs[0] for lookup, _ in bags.values()])
+    pooled = dict.fromkeys(lookup for lookup, _ in bags.values())
+    tables.read_in_place(graph, [lookup.inputs[0] for lookup in pooled])
 
     def visit(b: Builder, node: Node) -> Sequence[Value] | None:
-        if (table := tables.looked_up(node)) and node.inputs[1].is_static:
+        if (table := tables.looked_up(node)) and (node.inputs[1].is_static or node in pooled):
             node.inputs[1] = tables.ids_to_read(b, table, node.inputs[1])
             node.attrs = node.attrs | {"Tindices": node.inputs[1].dtype}
         elif node in bags and (bag := _bag(node, tables, None)):
@@ -75,25 +76,32 @@ def _bag(
         ids = term.node.inputs[1]
         is_alone = uses is None or uses[term] == uses[rows] == 1
         axes = np.ravel(node.inputs[1].const) % max(rows.rank, 1)
-        is_over_bags = (
-            ids.rank > 1 and ids.is_static and ids.size and axes.tolist() == [ids.rank - 1]
-        )
-        by_id = ids.sizes + (1,) * (term.rank - ids.rank)
-        if is_alone and is_over_bags and (weights is None or weights.shape == by_id):
+        is_over_bags = ids.rank > 1 and axes.tolist() == [ids.rank - 1] and _has_sizes(node, ids)
+        by_id = ids.dims + (1,) * (term.rank - ids.rank)
+        if is_alone and is_over_bags and (weights is None or weights.dims == by_id):
             return term.node, weights
     return None
+
+
+def _has_sizes(node: Node, ids: Value) -> bool:
+    """Sizes may vary from call to call, except for the length by which a mean divides."""
+    return None not in ids.dims and ids.size > 0 and (node.op == "Sum" or bool(ids.sizes[-1]))
 
 
 def _pool(b: Builder, node: Node, tables: Tables, lookup: Node, weights: Value | None) -> Value:
     table, ids = lookup.inputs[:2]
     b.origin = lookup.origin
-    bags = tables.pool(
-        b, POOL_ROWS, [table, ids, weights], Value(table.dtype, ids.sizes[:-1] + table.sizes[1:])
-    )
+    dims = ids.symbolic and ids.dims[:-1] + table.sizes[1:]
+    result = Value(table.dtype, ids.sizes[:-1] + table.sizes[1:], symbolic=dims)
+    bags = tables.pool(b, POOL_ROWS, [table, ids, weights], result)
     b.origin = node.origin
     if node.op == "Mean":
         bags = b.RealDiv(bags, ids.sizes[-1])
-    return b.ExpandDims(bags, ids.rank - 1) if node.attrs["keep_dims"] else bags
+        bags.symbolic = dims
+    if node.attrs["keep_dims"]:
+        bags = b.ExpandDims(bags, ids.rank - 1)
+        bags.symbolic = node.output.symbolic
+    return bags
 
 
 def _is_update(tables: Tables, node: Node) -> bool:
