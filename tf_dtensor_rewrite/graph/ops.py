@@ -63,7 +63,7 @@ RECOMPUTED = "_recomputed"
 """Marks an op that makes a value a second time, so that it need not be kept until then."""
 
 STACKS_ROW = "_stacks_row"
-"""Marks a TensorScatterUpdate that writes one whole row, whose index is known to be in range."""
+"""Marks a TensorScatterUpdate that writes one row of a stack, where there are only zeros so far."""
 
 ON_EACH_DEVICE = "_on_each_device"
 """Marks a loop or a branch without collectives, of which each device runs a copy by itself."""

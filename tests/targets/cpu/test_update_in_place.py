@@ -36,4 +36,4 @@ def test_a_loop_stacks_its_chunks_without_copying_the_stack():
     x = T((2, 2, 4096, 4), "x---")
     loops = [node for node in nodes_after("update_in_place", by_matmul, x, x, x) if node.regions]
     ops = {node.op for loop in loops for node in loop.regions[1].walk()}
-    assert "TensorStridedSliceUpdate" in ops and "TensorScatterUpdate" not in ops
+    assert "ScatterNdNonAliasingAdd" in ops and "TensorScatterUpdate" not in ops

@@ -2,10 +2,12 @@
 
 Assign(w, Sub(Read(w), d))      ->      AssignSub(w, d)
 TensorScatterAdd(x, i, d)       ->      ScatterNdNonAliasingAdd(x, i, d)
-TensorScatterUpdate(x, i, row)  ->      TensorStridedSliceUpdate(x, i, i + 1, row)
+TensorScatterUpdate(x, i, row)  ->      ScatterNdNonAliasingAdd(x, i, row), on the bits
 
 The kernels of both scatters always copy `x`, which a loop that stacks chunks would do on each trip.
 """
+
+import tensorflow as tf
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ops import STACKS_ROW, Effect, effect
@@ -19,11 +21,12 @@ def update_in_place(graph: Graph) -> Graph:
 
 
 def _stack_row(b: Builder, node: Node) -> list[Value] | None:
+    """The row is still zero, so adding integers copies it exactly, where floats could be flushed."""
     if STACKS_ROW not in node.attrs or not is_float32_on_cpu(node):
         return None
     stack, index, row = node.inputs
-    begin = b.reshape(index, [1])
-    updated = b.TensorStridedSliceUpdate(stack, begin, b.AddV2(begin, 1), [1], row)
+    stack, row = (b.Bitcast(value, type=tf.int32) for value in (stack, row))
+    updated = b.Bitcast(b.ScatterNdNonAliasingAdd(stack, index, row), type=tf.float32)
     updated.layout = node.output.layout
     return [updated]
 
