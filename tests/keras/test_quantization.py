@@ -60,9 +60,15 @@ def test_a_quantized_file_opens_sharded(tmp_path):
     assert_close(model.predict_on_batch(TOKENS), plain.predict_on_batch(TOKENS))
 
 
-def test_a_transposed_kernel_takes_the_transposed_layout():
-    model = distributed(attention(), LAYOUTS)
-    layers = model.get_layer("head"), model.layers[2].query_dense
-    for layer in layers:
-        layer.quantize("gptq", config=keras.quantizers.GPTQConfig(dataset=None, tokenizer=None))
-    assert specs(layer.quantized_kernel for layer in layers) == [("model", None)] * 2
+def test_a_calibrated_kernel_is_sharded_along_its_outputs_whichever_way_it_is_stored():
+    policy, inputs = "gptq/4/-1_from_float32", 50
+    layers = [
+        keras.layers.Dense(8, dtype=policy, name="head"),
+        keras.layers.EinsumDense("ab,bcd->acd", (2, 4), dtype=policy, name="query"),
+    ]
+    layouts = {"head/kernel": [None, "model"], "query/kernel": [None, "model", None]}
+    with dr.keras.scope(dr.Mesh(AXES), layouts):
+        keras.Model(x := keras.Input((inputs,)), [layer(x) for layer in layers])
+    kernels = [layer.quantized_kernel for layer in layers]
+    wanted = [tuple(None if size == inputs else "model" for size in k.shape) for k in kernels]
+    assert specs(kernels) == wanted and all(inputs in kernel.shape for kernel in kernels)

@@ -145,8 +145,14 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
 
 
 def shape_before_flattening(layer: keras.Layer | None) -> Any:
-    """The shape of an EinsumDense's kernel, if quantization has flattened it to a matrix."""
-    return getattr(layer, "original_kernel_shape", None)
+    """The shape of a quantized layer's float kernel. Keras 3.16 has the second name for it."""
+    return getattr(layer, "original_kernel_shape", None) or getattr(layer, "kernel_shape", None)
+
+
+def is_stored_transposed(kernel: keras.Variable) -> bool:
+    """Before Keras 3.16, GPTQ and AWQ store a kernel as outputs by inputs."""
+    release = tuple(map(int, keras.__version__.split(".")[:2]))
+    return release < (3, 16) and declared_dtype(kernel) == "uint8"
 
 
 def is_remote(path: Any) -> bool:

@@ -1,7 +1,8 @@
 """Gives a quantized kernel the layout that was asked for the kernel that it stands for.
 
 Layouts are written for a layer's ordinary kernel, but Keras stores some quantized ones in another
-form. int4 flattens a kernel to a matrix of inputs by outputs, and GPTQ and AWQ transpose that:
+form. int4 flattens a kernel to a matrix of inputs by outputs. So do GPTQ and AWQ, and before Keras
+3.16 they transpose that:
 
     float  (width, heads, head size)        [None, "model", None]
     int4   (width, heads * head size / 2)   [None, "model"]
@@ -26,7 +27,7 @@ def kernel_layout(
     pattern: Pattern, weight: keras.Variable, shape: Shape, layer: keras.Layer | None
 ) -> Layout:
     """The layout of a layer's quantized kernel, which is stored with this shape."""
-    is_transposed = keras_private.declared_dtype(weight) == "uint8"
+    is_transposed = keras_private.is_stored_transposed(weight)
     original = tuple(keras_private.shape_before_flattening(layer) or shape)
     if len(original) == len(shape) or (pattern.layout.rank == 2 and not pattern.from_keras):
         layout = pattern.layout_for(weight.path, shape)
