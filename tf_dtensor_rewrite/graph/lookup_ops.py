@@ -8,8 +8,8 @@ scalars stand for none.
 from tf_dtensor_rewrite.graph.ir import Node
 
 CHECK_IDS = "_CheckIds"
-"""The ids in the dtype `Tout`. One outside a table of `rows` raises, or becomes -1 on a device
-whose kernels raise nothing."""
+"""The ids in the dtype `Tout`. One outside a table of `rows` raises, or becomes -1 under XLA
+and on a device whose kernels raise nothing."""
 
 POOL_ROWS = "PoolRows"
 """`Sum(table[ids] * weights)` over the last dimension of the ids. It skips an id outside the table,

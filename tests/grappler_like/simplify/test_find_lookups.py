@@ -125,3 +125,12 @@ def test_bags_are_pooled_whatever_their_number_and_length(config, look_up, rows,
         made = compare_sizes(step, lambda size: [ids(size, batch, rows=401)], sizes, XY, config)
     assert made.general or padded
     assert all("PoolRows" in {node.op for node in each.walk()} for each in made.general)
+
+
+def test_a_compiled_update_skips_an_id_outside_the_table_as_xla_does():
+    def update(w, i, change):
+        compiled = tf.function(lambda: w.scatter_add(tf.IndexedSlices(change, i)), jit_compile=True)
+        return compiled() + 0
+
+    outside = T((8,), "x", "int32", value=np.array([0, 5, ROWS, 7, ROWS + 9, 5, 1, 60]))
+    compare(update, table(), outside, T((8, 6), "x-"))

@@ -94,7 +94,7 @@ def _finish_lookups_before_writes(graph: Graph) -> None:
 def _check(b: Builder, node: Node) -> Value:
     ids, rows, dtype = node.inputs[0], node.attrs["rows"], node.output.dtype
     ids = b.cast(ids, tf.int64 if tf.int64 in (ids.dtype, dtype) else tf.int32)
-    if traits_of(node.mesh).raises_on_bad_index:
+    if traits_of(node.mesh).raises_on_bad_index and not node.origin.jit_compile:
         return b.cast(checked(b, ids, rows), dtype)
     return b.cast(b.SelectV2(_is_within(b, ids, rows), ids, -1), dtype)
 

@@ -1,7 +1,7 @@
 """What the rewrites of `find_lookups` share: which values are tables, and their checked ids."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -38,7 +38,7 @@ class Tables:
 
     def __init__(self, meshes: Mapping[Value, Mesh]) -> None:
         self._meshes = meshes
-        self._checked: dict[tuple[Value, int, Mesh], Value] = {}
+        self._checked: dict[Hashable, Value] = {}
 
     def handle(self, table: Value) -> Value | None:
         """The handle, if a value is a sharded variable that has rows, or is read from one."""
@@ -81,7 +81,8 @@ class Tables:
     def checked(self, b: Builder, table: Value, ids: Value) -> Value:
         """The ids for a table. All that use the same ids for as many rows share one check."""
         rows, mesh = table.sizes[0], self.mesh(table)
-        if (ids, rows, mesh) not in self._checked:
+        kind = rows, mesh, b.origin.jit_compile  # XLA raises nothing.
+        if (ids, kind) not in self._checked:
             result = dataclasses.replace(
                 ids, dtype=id_dtype(mesh, rows), const=None, partial=None, layout=None
             )
@@ -91,8 +92,8 @@ class Tables:
                 {"Tindices": ids.dtype, "Tout": result.dtype, "rows": rows},
                 [result],
             )
-            self._checked[ids, rows, mesh] = self._checked[result, rows, mesh] = result
-        return self._checked[ids, rows, mesh]
+            self._checked[ids, kind] = self._checked[result, kind] = result
+        return self._checked[ids, kind]
 
     def ids_to_read(self, b: Builder, table: Value, ids: Value) -> Value:
         """As `checked`, but a bad id names the nearest row on a device whose gather takes that."""
