@@ -18,6 +18,16 @@ def test_an_unsorted_top_k_exchanges_only_candidates():
     assert compare(best, T((2, 401), "-x")).bytes_per_device < 200
 
 
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_seed_draws_the_unsharded_sample_from_an_unsorted_top_k(jit_compile):
+    @tf.function(jit_compile=jit_compile)
+    def sample(x):
+        values, indices = tf.math.top_k(x, 5, sorted=False)
+        return tf.gather(indices, tf.random.stateless_categorical(values, 8, [1, 2]), batch_dims=1)
+
+    compare(lambda x: sample(x), T((6, 401), "-x"))
+
+
 @pytest.mark.parametrize(("shape", "spec", "dim"), [((2, 401), "-x", -1), ((401, 2, 3), "x--", 0)])
 @pytest.mark.parametrize("pick", [tf.math.approx_max_k, tf.math.approx_min_k])
 def test_an_approximate_top_k_exchanges_only_candidates(pick, shape, spec, dim):

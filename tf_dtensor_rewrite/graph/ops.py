@@ -62,6 +62,9 @@ COMPILED = "_compiled"
 RECOMPUTED = "_recomputed"
 """Marks an op that makes a value a second time, so that it need not be kept until then."""
 
+KEEPS_ORDER = "_keeps_order"
+"""Marks an unsorted TopKV2 whose results must come in the order that its kernel gives."""
+
 STACKS_ROW = "_stacks_row"
 """Marks a TensorScatterUpdate that writes one row of a stack, where there are only zeros so far."""
 

@@ -51,6 +51,7 @@ from tf_dtensor_rewrite.grappler_like.simplify.fold_constants import fold_consta
 from tf_dtensor_rewrite.grappler_like.simplify.forward_variables import forward_variables
 from tf_dtensor_rewrite.grappler_like.simplify.hoist_invariants import hoist_invariants
 from tf_dtensor_rewrite.grappler_like.simplify.inline_calls import inline_calls
+from tf_dtensor_rewrite.grappler_like.simplify.keep_sampled_order import keep_sampled_order
 from tf_dtensor_rewrite.grappler_like.simplify.match_sizes import match_sizes
 from tf_dtensor_rewrite.grappler_like.simplify.prepare_per_device import prepare_per_device
 from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
@@ -74,6 +75,7 @@ PASSES: dict[str, Pass] = {
     "fold_constants": lambda graph, job: fold_constants(graph),
     "prepare_per_device": lambda graph, job: prepare_per_device(graph),
     "count_bags": lambda graph, job: count_bags(graph),
+    "keep_sampled_order": lambda graph, job: keep_sampled_order(graph),
     "unflatten_matmuls": lambda graph, job: unflatten_matmuls(graph),
     "slices": lambda graph, job: slices(graph),
     "prune": lambda graph, job: prune(graph),
@@ -135,6 +137,7 @@ SIMPLIFY = (
     "fold_constants",
     "prepare_per_device",
     "count_bags",
+    "keep_sampled_order",
     "unflatten_matmuls",
     "slices",
     "prune",

@@ -9,6 +9,7 @@ from tf_dtensor_rewrite.collectives import planner
 from tf_dtensor_rewrite.collectives.abstract import all_gather
 from tf_dtensor_rewrite.collectives.block import identity, positions
 from tf_dtensor_rewrite.graph import Builder, Node, Value
+from tf_dtensor_rewrite.graph.ops import KEEPS_ORDER
 from tf_dtensor_rewrite.rules.notation import LETTERS, letters
 from tf_dtensor_rewrite.rules.rule import Rule, register_rule, rule
 from tf_dtensor_rewrite.rules.shapes import swap_dims
@@ -47,6 +48,7 @@ def top_k(node: Node) -> Rule:
     """Each device picks its k best, and then all pick the k best of those.
 
     With `sorted=False` TensorFlow promises no order, and along a sharded dimension it is sorted.
+    Where `keep_sampled_order` finds that the order matters, the dimension is gathered.
     """
     k, size = node.inputs[1].tolist(), node.inputs[0].sizes[-1]
 
@@ -68,7 +70,7 @@ def top_k(node: Node) -> Rule:
         winners = b.cast(winners, tf.int32)
         return [b.GatherV2(v, winners, last, batch_dims=last) for v in (values, indices)]
 
-    whole = "" if _picks_few(k, size) else "n"
+    whole = "" if _picks_few(k, size) and KEEPS_ORDER not in node.attrs else "n"
     return Rule("...n->..._,..._", whole=whole, reduction=None, lower=lower)
 
 

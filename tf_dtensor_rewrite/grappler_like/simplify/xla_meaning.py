@@ -48,6 +48,8 @@ def _visit(b: Builder, node: Node) -> list[Value] | None:
         segments = node.inputs[1]
         fits = b.Less(segments, b.cast(node.inputs[2], segments.dtype))
         node.inputs[1] = b.SelectV2(fits, segments, -1)
+    elif node.op == "TopKV2":  # XLA sorts whether or not it is asked to.
+        node.attrs = node.attrs | {"sorted": True}
     elif is_stateless_random(node.op) or node.op.startswith("Xla") or _lacks_cpu_kernel(node):
         node.attrs = node.attrs | {COMPILED: True}
     return None
