@@ -20,8 +20,8 @@ _ANY_FACTOR = frozenset(
 )
 
 _OPERAND_FACTORS = frozenset(
-    """UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin
-    Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter PoolRows""".split()
+    """UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin PoolRows
+    Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter""".split()
 )
 """Of these ops, a factor that some operand has, even if it is reduced."""
 

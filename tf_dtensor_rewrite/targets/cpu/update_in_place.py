@@ -21,7 +21,7 @@ def update_in_place(graph: Graph) -> Graph:
 
 
 def _stack_row(b: Builder, node: Node) -> list[Value] | None:
-    """The row is still zero, so adding integers copies it exactly, where floats could be flushed."""
+    """The row is still zero, so adding integers copies it exactly. Floats could be flushed."""
     if STACKS_ROW not in node.attrs or not is_float32_on_cpu(node):
         return None
     stack, index, row = node.inputs
