@@ -134,3 +134,26 @@ def test_a_compiled_update_skips_an_id_outside_the_table_as_xla_does():
 
     outside = T((8,), "x", "int32", value=np.array([0, 5, ROWS, 7, ROWS + 9, 5, 1, 60]))
     compare(update, table(), outside, T((8, 6), "x-"))
+
+
+@pytest.mark.parametrize("skew", ["one row", "one owner", "zipf"])
+@pytest.mark.parametrize(
+    "sizes",
+    [[(8, 4), (5, 3), (0, 2), (3, 0), (9, 1)], [(4, 2, 3), (5, 3, 2), (7, 1, 5), (2, 0, 1)]],
+    ids=["bags", "lists of bags"],
+)
+@pytest.mark.parametrize("row", [(16,), (3, 2), ()], ids=str)
+def test_bags_of_any_size_may_have_no_ids_on_a_device(row, sizes, skew):
+    w = table("x" + "-" * len(row), (ROWS, *row))
+    plain, sharded = w.plain(), w.sharded(dr.Mesh(X4))
+
+    def step(i):
+        rows = tf.gather(sharded if is_partitioning() else plain, i)
+        return tf.reduce_sum(rows, i.shape.rank - 1)
+
+    def arguments(size):
+        return [ids(size, "x" + "-" * (len(size) - 1), skew)]
+
+    made = compare_sizes(step, arguments, sizes, X4, dr.Config())
+    assert made.general
+    assert all("PoolRows" in {node.op for node in each.walk()} for each in made.general)

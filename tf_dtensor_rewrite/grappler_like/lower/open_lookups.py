@@ -120,11 +120,24 @@ def _pool(b: Builder, node: Node) -> Value:
         rows = b.GatherV2(table, own, 0)
         rows = b.Mul(rows, _picked(b, weights, ids, places)) if weights.rank else rows
         bags = b.UnsortedSegmentSum(rows, segments, count)
+    elif node.op == POOL_ROWS and places is not None and not node.has_fixed_sizes:
+        bags = _gather_then_sum(b, table, own, segments, count)
     else:
         bags = b.SparseSegmentSumWithNumSegments(table, own, segments, count)
     if node.op == POOL_ROWS and len(outer) > 1:
         return b.Reshape(bags, b.Pack([*outer, *table.sizes[1:]]))
     return bags
+
+
+def _gather_then_sum(b: Builder, table: Value, ids: Value, segments: Value, count: Value) -> Value:
+    """Pools bags that cannot be compiled, and of which a device has only a few ids each.
+
+    `SparseSegmentSum` would wait for the memory anew in each bag, while a gather fetches ahead.
+    `SegmentSum` ends at the last bag that has an id, so one more bag is added and then cut off.
+    """
+    rows = b.GatherV2(table, b.concat([ids, b.const([0], ids.dtype)], 0), 0)
+    bags = b.SegmentSum(rows, b.concat([segments, b.Pack([count])], 0))
+    return b.Slice(bags, [0] * table.rank, b.Pack([count, *table.sizes[1:]]))
 
 
 def _pool_masked_rows(b: Builder, node: Node) -> Value:
