@@ -148,7 +148,7 @@ def _evaluate(
     """The outputs that can be computed now."""
     if op in ("Shape", "ShapeN", "VariableShape", "Size", "Rank"):
         return [_measure(op, type_, output.dtype) for type_, output in zip(types, outputs)]
-    if not types or ops.op_def(op).is_stateful or op.startswith(_NEVER_FOLDED):
+    if not (types and outputs) or ops.op_def(op).is_stateful or op.startswith(_NEVER_FOLDED):
         return []
     if any(v.is_handle or v.size > FOLD_LIMIT or v.dtype == tf.string for v in outputs):
         return []
