@@ -9,6 +9,7 @@ import tensorflow as tf
 import tf_dtensor_rewrite as dr
 from tests.oracle import X4, assert_holds
 from tf_dtensor_rewrite.grappler_like import pipeline
+from tf_dtensor_rewrite.grappler_like.simplify.prune import prune
 from tf_dtensor_rewrite.report import Program
 from tf_dtensor_rewrite.runtime import general, programs
 
@@ -72,3 +73,20 @@ def compare_sizes(fn, make_inputs, sizes, mesh=X4, config=None, tol=1e-4, must_g
             for got, want in zip(sharded(*placed), wanted, strict=True):
                 assert_holds(got, want, tol)
     return made
+
+
+def general_ops_after(name, fn, make_inputs, sizes, **options):
+    """As `compare_sizes`, but returns the ops that a pass leaves of the general program."""
+    seen = []
+
+    def after_pass(current, graph):
+        if current == name and any(value.shape and None in value.shape for value in _values(graph)):
+            seen[:] = [node.op for node in prune(graph.copy()).walk()]
+
+    compare_sizes(fn, make_inputs, sizes, config=dr.Config(after_pass=after_pass), **options)
+    assert seen
+    return seen
+
+
+def _values(graph):
+    return [value for node in graph.walk() for value in node.inputs]

@@ -10,11 +10,12 @@ Reshapes that end up one after another become one.
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tf_dtensor_rewrite.graph import Builder, Graph, Node, Value, rewrite_nodes
 from tf_dtensor_rewrite.graph.ops import PRODUCTS
+from tf_dtensor_rewrite.layouts import Shape
 from tf_dtensor_rewrite.rules import rule_for
 from tf_dtensor_rewrite.targets.cpu.placement import is_float32_on_cpu
 
@@ -39,7 +40,8 @@ def lower_products(graph: Graph) -> Graph:
         is_transposed = bool(rows and columns) and x.term == batch + columns + rows
         dims = (*batch, columns, rows) if is_transposed else (*batch, rows, columns)
         if (x, dims) not in views:
-            views[x, dims] = _grouped(b, _ordered(b, x, "".join(dims)), dims, [x])
+            term = "".join(dims)
+            views[x, dims] = _regrouped(b, _ordered(b, x, term), term, dims, [x])
         return views[x, dims], is_transposed
 
     def visit(b: Builder, node: Node) -> list[Value] | None:
@@ -48,6 +50,8 @@ def lower_products(graph: Graph) -> Graph:
         if node.op not in PRODUCTS or not (found := _operands(node)):
             return None
         left, right, result = found
+        if _has_columns_on_the_left(left, right, result):
+            left, right = right, left
         if _is_better_swapped(left, right, result):
             left, right = right, left
         batch = _among(result.term, left.term, right.term)
@@ -63,7 +67,8 @@ def lower_products(graph: Graph) -> Graph:
             product = b.MatMul(x, y, transpose_a=flip_x, transpose_b=flip_y)
         term = batch + rows + columns
         known = [left, right, _Operand(product, batch)]  # Only a batch may have been broadcast.
-        output = _ordered(b, _Operand(_grouped(b, product, term, known), term), result.term)
+        product = _regrouped(b, product, (*batch, rows, columns), term, known)
+        output = _ordered(b, _Operand(product, term), result.term)
         output.shape, output.layout = node.output.shape, node.output.layout
         return [output]
 
@@ -97,6 +102,12 @@ def _operands(node: Node) -> list[_Operand] | None:
     return list(map(_Operand, values, terms)) if is_product else None
 
 
+def _has_columns_on_the_left(left: _Operand, right: _Operand, result: _Operand) -> bool:
+    """As in "bse,bsd->de", whose product would have to be transposed unless the operands swap."""
+    free = _without(result.term, _among(left.term, right.term))
+    return bool(_among(free[-1:], left.term) and _among(free, right.term))
+
+
 def _is_better_swapped(left: _Operand, right: _Operand, result: _Operand) -> bool:
     """The kernels are slow to pack a transposed left operand, so it should be the small one."""
     rows = _without(result.term, right.term)
@@ -105,11 +116,22 @@ def _is_better_swapped(left: _Operand, right: _Operand, result: _Operand) -> boo
     return is_transposed and left.value.size >= max(_LARGE_OPERAND, 4 * others)
 
 
-def _grouped(b: Builder, x: Value, dims: Iterable[str], known: list[_Operand]) -> Value:
-    """A tensor with a dimension for each group of letters, whose sizes are those in `known`."""
-    if all(each.value.is_static for each in known):
-        sizes = {f: n for each in known for f, n in zip(each.term, each.value.sizes)}
-        return b.view(x, [math.prod(sizes[letter] for letter in dim) for dim in dims])
+def _regrouped(
+    b: Builder, x: Value, old: Sequence[str], dims: Sequence[str], known: list[_Operand]
+) -> Value:
+    """Reshapes a tensor whose dimensions stand for groups of letters, such as ("bs", "d").
+
+    The size of each letter is the one that it has in `known`.
+    """
+    sizes = {f: n for each in known for f, n in zip(each.term, each.value.sizes)}
+    factors = [[sizes[letter] for letter in dim] for dim in dims]
+    shape: Shape = tuple(None if None in each else math.prod(each) for each in factors)
+    if None not in shape:
+        return b.view(x, shape)
+    if tuple(old) == tuple(dims):
+        return x
+    if shape.count(None) == 1:
+        return b.reshape(x, shape)
     scalars = {
         letter: measured if size is None else b.const(size)
         for value, term in known
@@ -118,9 +140,7 @@ def _grouped(b: Builder, x: Value, dims: Iterable[str], known: list[_Operand]) -
         )
     }
     groups = [[scalars[letter] for letter in dim] or [b.const(1)] for dim in dims]
-    return b.Reshape(
-        x, b.Pack([functools.reduce(b.Mul, group) for group in groups]) if groups else []
-    )
+    return b.Reshape(x, b.Pack([functools.reduce(b.Mul, group) for group in groups]))
 
 
 def _ordered(b: Builder, x: _Operand, term: str) -> Value:
