@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 from tests.oracle import T, compare, nodes_after
+from tests.varying import general_ops_after
 
 HEADS = T((8, 5, 3, 16), "x---")
 
@@ -49,3 +50,20 @@ def test_a_transpose_in_a_loop_sees_each_update(config):
 
 def test_a_graph_that_may_be_stored_keeps_its_transposes():
     assert "Transpose" in {node.op for node in compare(by_head, HEADS).graph_def.node}
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (2, 1, 0, 3), (1, 0, 2, 3), (0, 1, 3, 2)])
+def test_rows_are_gathered_when_their_number_varies(order):
+    def inputs(size):
+        return [T((*size, 3, 16), "x---")]
+
+    sizes = [(8, 5), (5, 2), (1, 7), (0, 3), (6, 0)]
+    ops = general_ops_after("lower_transposes", lambda x: tf.transpose(x, order), inputs, sizes)
+    assert ("GatherV2" in ops) == (order[-1] == 3)
+
+
+def test_rows_whose_length_varies_are_left():
+    def inputs(length):
+        return [T((8, 5, 3, length), "x---")]
+
+    assert "GatherV2" not in general_ops_after("lower_transposes", by_head, inputs, [16, 9, 0])
