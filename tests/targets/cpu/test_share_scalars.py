@@ -1,6 +1,7 @@
 import tensorflow as tf
 
 from tests.oracle import T, compare, nodes_after
+from tests.varying import general_ops_after
 
 STEP = T((), value=3.0, variable=True)
 
@@ -40,3 +41,14 @@ def test_each_iteration_of_a_loop_computes_its_own(config):
 def test_a_larger_value_is_made_again():
     weight = T((8, 3), "x-", variable=True)
     assert count("Tanh", lambda w: tf.tanh(w) + tf.tanh(w), weight) == 2
+
+
+def test_sums_over_one_size_that_varies_share_their_mask():
+    def sums(x, y):
+        return [tf.reduce_sum(f(z), 0) for z in (x, y) for f in (tf.exp, tf.cos, tf.tanh)]
+
+    def inputs(rows):
+        return [T((rows[0], 3), "x-"), T((rows[1], 3), "x-")]
+
+    ops = general_ops_after("share_scalars", sums, inputs, [(8, 5), (5, 9), (2, 7), (7, 7)])
+    assert (ops.count("SelectV2"), ops.count("Less")) == (6, 2)
